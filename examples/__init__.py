@@ -1,0 +1,1 @@
+"""The example environments. They ship as `rollyard.examples`, from where `rollyard init` copies them."""

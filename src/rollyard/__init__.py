@@ -1,0 +1,50 @@
+"""Rollyard teaches a language model to use your tools, by reinforcement learning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollyard.api import evaluate, train
+    from rollyard.environment.environment import Environment
+    from rollyard.environment.rewards import Reward
+    from rollyard.errors import RollyardError, Unavailable
+    from rollyard.records import Episode, Limits, Score, Step
+    from rollyard.tools.tool import Tool, tool
+
+__all__ = [
+    "Environment",
+    "Episode",
+    "Limits",
+    "Reward",
+    "RollyardError",
+    "Score",
+    "Step",
+    "Tool",
+    "Unavailable",
+    "evaluate",
+    "tool",
+    "train",
+]
+
+# Names load on first use, so that a command or an environment pays only for the parts that it needs.
+_HOMES = {
+    "api": ("evaluate", "train"),
+    "environment.environment": ("Environment",),
+    "environment.rewards": ("Reward",),
+    "errors": ("RollyardError", "Unavailable"),
+    "records": ("Episode", "Limits", "Score", "Step"),
+    "tools.tool": ("Tool", "tool"),
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"rollyard.{module}"), name)
+        raise AttributeError(f"module 'rollyard' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from rollyard.cli.app import main
+
+main()

@@ -1,0 +1,55 @@
+"""The `rollyard` command, and how its errors become exit statuses."""
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import pydantic
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from rollyard.cli import build, runs, training
+from rollyard.cli.terminal import complain, logging_to_terminal
+from rollyard.config import Settings, explain
+from rollyard.errors import InputError, RollyardError
+
+app = App(
+    name="rollyard",
+    help="Teach a language model to use your tools, by reinforcement learning.",
+    help_format="markdown",
+    version=lambda: version("rollyard"),
+    default_parameter=Parameter(negative_iterable=()),
+    result_action="return_value",
+)
+_BUILD, _TRAIN = Group.create_ordered("Build"), Group.create_ordered("Train")
+app.command(build.init, group=_BUILD, sort_key=0)
+app.command(build.play, group=_BUILD, sort_key=1)
+app.command(training.evaluate, name="eval", group=_BUILD, sort_key=2)
+app.command(training.train, group=_TRAIN, sort_key=0)
+app.command(build.config, group=_TRAIN, sort_key=1)
+runs.app.group = _TRAIN
+app.command(runs.app)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """0 if done, 1 if something failed, 2 for bad usage or input."""
+    try:
+        with logging_to_terminal():
+            return int(app(arguments, exit_on_error=False, print_error=False) or 0)
+    except CycloptsError as error:
+        cause = error.__cause__ or error.__context__
+        error.verbose = False
+        complain(explain(Settings, cause) if isinstance(cause, pydantic.ValidationError) else str(error))
+        return 2
+    except RollyardError as error:
+        complain(str(error))
+        return 2 if isinstance(error, InputError) else 1
+    except OSError as error:
+        complain(str(error))
+        return 1
+    except (KeyboardInterrupt, SystemExit):
+        complain("interrupted")
+        return 130
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,96 @@
+"""The files that `init` and `config` write."""
+
+import json
+import re
+from importlib.resources import files
+from pathlib import Path
+
+from rollyard.config import Settings, Table, subtable
+from rollyard.environment.folder import MANIFEST, NAME_PATTERN
+from rollyard.errors import InputError, suggest
+
+_DOCKERFILE = """\
+# Build it with the path of your Rollyard checkout:
+#   docker build --build-context rollyard=PATH -t {tag} .
+FROM python:3.11-slim
+RUN --mount=from=rollyard,target=/rollyard,rw pip install --no-cache-dir /rollyard
+WORKDIR /environment
+COPY . .
+CMD ["rollyard", "train", "."]
+"""
+
+# For the keys whose default is "not set".
+_SAMPLES = {
+    "name": "first-try",
+    "system_prompt_file": "prompt.txt",
+    "num_tasks": 400,
+    "micro_batch_tokens": 768,
+    "env.id": ".",
+    "sampling.max_tokens": 256,
+    "limits.turns": 5,
+    "limits.tokens": 4096,
+    "limits.sampled_tokens": 1024,
+    "limits.tool_calls": 10,
+    "limits.seconds": 60,
+    "eval.env": "../another",
+    "eval.every": 10,
+    "eval.num_tasks": 64,
+}
+
+
+def write_environment(name: str, folder: Path, template: str, *, force: bool) -> list[str]:
+    """Copy an example under a new name, and return the names of the files."""
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError(
+            f'"{name}" cannot name an environment: use letters, digits, - and _, and give a folder with --path'
+        )
+    examples = {each.name: each for each in files("rollyard.examples").iterdir() if (each / MANIFEST).is_file()}
+    if template not in examples:
+        raise InputError(f'there is no template "{template}": {suggest(template, sorted(examples))}')
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, not a folder")
+    if folder.exists() and any(folder.iterdir()) and not force:
+        raise InputError(
+            f"{folder} is not empty: choose another folder, or pass --force to replace the template's files in it"
+        )
+
+    texts = {each.name: each.read_text(encoding="utf-8") for each in examples[template].iterdir() if each.is_file()}
+    texts[MANIFEST] = texts[MANIFEST].replace(f'name = "{template}"', f'name = "{name}"')
+    texts["README.md"] = texts["README.md"].replace(f"# {template}\n", f"# {name}\n", 1)
+    texts["Dockerfile"] = _DOCKERFILE.format(tag=name.lower())
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, text in texts.items():
+        (folder / file).unlink(missing_ok=True)  # a link here would lead the write to someone else's file
+        (folder / file).write_text(text, encoding="utf-8")
+    return sorted(texts)
+
+
+def commented_settings() -> str:
+    """Every key, commented out, so that the file as written changes nothing."""
+    lines = [
+        "# Rollyard's run settings. Remove the # before a key to set it.",
+        "# Every key is also a flag, such as --max-steps 3 or --eval.every 5.",
+    ]
+    lines += _keys(Settings)
+    for key, field in Settings.model_fields.items():
+        if table := subtable(Settings, key):
+            lines += [
+                "",
+                "",
+                f"## {field.description}",
+                f"# [[{key}]]" if field.default == [] else f"[{key}]",
+                *_keys(table, f"{key}."),
+            ]
+    return "\n".join(lines) + "\n"
+
+
+def _keys(table: type[Table], prefix: str = "") -> list[str]:
+    lines = []
+    for key, field in table.model_fields.items():
+        if not subtable(table, key):
+            lines += [
+                "",
+                f"## {field.description}",
+                f"# {key} = {json.dumps(_SAMPLES.get(prefix + key, field.default))}",
+            ]
+    return lines

@@ -1,0 +1,72 @@
+"""Results go to stdout, and everything else to stderr. Text from models and users is never read as markup or codes."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import pydantic_core
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text)), style)
+
+
+def say(text: object, style: str = "", *, to: Console = out) -> None:
+    """Without wrapping, so that a path can be copied."""
+    to.print(plain(text, style), soft_wrap=True)
+
+
+def complain(message: str) -> None:
+    err.print(Text("Error: ", "bold red") + plain(message), soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    sys.stdout.write(json.dumps(pydantic_core.to_jsonable_python(value), indent=2) + "\n")
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        table.add_column(plain(header), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(plain(number(cell)) for cell in row))
+    # A pipe has no width to fit.
+    (out if out.is_terminal else Console(width=1000)).print(table)
+
+
+def number(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.1e}" if 0 < abs(value) < 1e-3 else f"{value:.3f}"
+    return "-" if value is None else str(value)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        say(f"{'Warning: ' * warning}{record.getMessage()}", "yellow" if warning else "dim", to=err)
+
+
+@contextmanager
+def logging_to_terminal(level: int = logging.INFO, *, below: int = logging.CRITICAL + 1) -> Iterator[None]:
+    logger, handler = logging.getLogger("rollyard"), _Handler(level)
+    handler.addFilter(lambda record: record.levelno < below)
+    before = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+        logger.removeHandler(handler)

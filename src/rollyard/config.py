@@ -1,0 +1,255 @@
+"""Run settings: typed, strict, and frozen before anything starts. Flag over file over default."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from rollyard.errors import InputError, suggest
+from rollyard.textfiles import read_toml
+
+Count = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0)]
+LimitRule = float | Literal["score", "drop"]
+FailureRule = float | Literal["drop"]
+ToolFormat = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "written"]
+Loss = Literal["importance_sampling", "ppo", "cispo", "gspo"]
+
+
+class Table(BaseModel):
+    """A table of a TOML file. Its attributes' docstrings are the help of the flags and of `rollyard config`."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _a_bool_is_no_number(cls, value: object, info: Any) -> object:
+        if isinstance(value, bool) and cls.model_fields[info.field_name].annotation is not bool:
+            raise ValueError("cannot be true or false")
+        return value
+
+
+class EnvRef(Table):
+    id: str
+    """An environment's folder."""
+    weight: Annotated[float, Field(gt=0)] = 1
+    """Its share of the groups, against the other environments' weights."""
+    args: dict[str, Any] = {}
+    """Keywords for an entry that is a function."""
+
+
+class Sampling(Table):
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    """Above 0 for training. In evaluation, 0 always takes the likeliest token."""
+    max_tokens: Count | None = None
+    """The longest turn. Default: whatever the limits leave."""
+    template: dict[str, Any] = {}
+    """Variables for the chat template, such as enable_thinking = false."""
+    tool_format: ToolFormat = "auto"
+    """How tool calls are written. "auto" reads it from the chat template."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_truncated_sampling(cls, table: Any) -> Any:
+        for key in ("top_p", "top_k", "min_p"):
+            if isinstance(table, dict) and key in table:
+                raise ValueError(
+                    f"{key} is refused: cutting the distribution's tail biases the gradient; lower temperature instead"
+                )
+        return table
+
+
+class LimitOverrides(Table):
+    turns: Count | None = None
+    """Replies in an episode."""
+    tokens: Count | None = None
+    """The length of a context, prompt included."""
+    sampled_tokens: Count | None = None
+    """All that the model writes in an episode."""
+    tool_calls: Count | None = None
+    """Tool calls in an episode."""
+    seconds: Seconds | None = None
+    """An episode's time in tools and the world."""
+
+
+class RewardRules(Table):
+    turn_limit: LimitRule = "score"
+    """The reward when the turns ran out: a number, "score" or "drop"."""
+    token_limit: LimitRule = "score"
+    """The reward when the tokens ran out."""
+    time_limit: LimitRule = "score"
+    """The reward when the seconds ran out."""
+    constraint_failure: FailureRule = -1.0
+    """The reward when a constraint said no: a number or "drop"."""
+    metric_failure: FailureRule = "drop"
+    """The reward when a reward function failed."""
+    environment_failure: FailureRule = "drop"
+    """The reward when the environment failed, and failed again on retries."""
+
+
+class Evaluation(Table):
+    env: str | None = None
+    """Evaluate on this environment, in place of the training environments' eval_tasks."""
+    every: Count | None = None
+    """Also evaluate after every this many steps."""
+    num_tasks: Count | None = None
+    """Use only the first tasks. Default: all, or 64 of an endless supply."""
+    group_size: Count = 1
+    """Episodes for each task."""
+    base_model: bool = True
+    """Evaluate before the first step."""
+
+
+class Timeouts(Table):
+    environment: Seconds = 300
+    """Seconds that one call to a world, a constraint or a reward may take."""
+    sampler: Seconds = 600
+    """Seconds that the sampler may go without progress."""
+
+
+class PlaySettings(Table):
+    """What training and evaluation have in common."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face id, or a folder."""
+    seed: int = 42
+    """Fixes the task order, the worlds, the draws and the adapter's first weights."""
+    system_prompt_file: Path | None = None
+    """A file whose text replaces, or becomes, the system message."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    """auto, cpu, mps, cuda or cuda:N."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The default is bfloat16 on a CUDA device that has it, else float32."""
+    env: list[EnvRef] = []
+    """The environments to train on, unless the command names them."""
+    sampling: Sampling = Sampling.model_construct()
+    """How replies are drawn."""
+    limits: LimitOverrides = LimitOverrides.model_construct()
+    """Overrides the environment's limits."""
+    rewards: RewardRules = RewardRules.model_construct()
+    """What each outcome earns."""
+    timeouts: Timeouts = Timeouts.model_construct()
+    """When to give up on something that hangs."""
+
+
+class Settings(PlaySettings):
+    name: str | None = None
+    """A name to find the run by."""
+    max_steps: Count = 100
+    """Optimiser updates to take."""
+    group_size: Count = 8
+    """Episodes of one task that are compared with each other."""
+    groups_per_batch: Count = 4
+    """Groups in one step."""
+    num_tasks: Count | None = None
+    """Train on only the first tasks. Default: all."""
+    learning_rate: Annotated[float, Field(gt=0)] = 1e-4
+    """AdamW's step size. With lora_rank = 0 the default is 1e-6."""
+    lora_rank: Annotated[int, Field(ge=0)] = 32
+    """The rank of the adapter. 0 trains every weight."""
+    loss: Loss = "importance_sampling"
+    """The policy-gradient loss."""
+    clip: tuple[Annotated[float, Field(ge=0, le=1)], Annotated[float, Field(ge=0)]] = (0.2, 0.28)
+    """How far below and above 1 the clipping losses let a ratio go."""
+    kl_coefficient: Annotated[float, Field(ge=0)] = 0
+    """The weight of a KL penalty towards the base model."""
+    remove_constant_reward_groups: bool = True
+    """Leave groups whose rewards are all equal out of the loss and its denominator."""
+    max_staleness: Annotated[int, Field(ge=0, le=0)] = 0
+    """Only 0: each batch is sampled from the current weights."""
+    patience: Annotated[int, Field(ge=0)] = 32
+    """End the run after this many groups in a row without signal. 0 never does."""
+    micro_batch_tokens: Count | None = None
+    """Distinct tokens in one forward and backward pass. Default: 768 on a CPU, else 4096."""
+    eval: Evaluation = Evaluation.model_construct()
+    """Evaluation on held-out tasks."""
+
+    def with_dependent_defaults(self) -> Self:
+        """A rate that suits an adapter would wreck the whole model."""
+        if self.lora_rank == 0 and "learning_rate" not in self.model_fields_set:
+            return self.model_copy(update={"learning_rate": 1e-6})
+        return self
+
+
+TableT = TypeVar("TableT", bound=Table)
+
+
+def validate(table: type[TableT], values: Mapping[str, Any], source: object = None) -> TableT:
+    """Build a table, or raise an `InputError` that names the source and the first wrong key."""
+    try:
+        return table.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{source}: {explain(table, error)}" if source else explain(table, error)) from None
+
+
+def explain(table: type[Table], error: ValidationError) -> str:
+    """The first fault, in the user's terms. An unknown key comes first, as it is often why another is missing."""
+    faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    fault, keys, inside = faults[0], list[str](), table
+    for part in fault["loc"]:
+        if isinstance(part, str) and part in inside.model_fields:
+            keys.append(part)
+            inside = subtable(inside, part) or inside
+    key = ".".join(keys)
+    if fault["type"] == "extra_forbidden":
+        unknown = str(fault["loc"][-1])
+        key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+        homes = [name for name in table.model_fields if unknown in getattr(subtable(table, name), "model_fields", ())]
+        if unknown in table.model_fields:
+            return f'unknown key "{key}": move "{unknown}" above the first [table]'
+        if homes:
+            return f'unknown key "{key}": did you mean "{homes[0]}.{unknown}"?'
+        return f'unknown key "{key}": {suggest(unknown, inside.model_fields)}'
+    if fault["type"] == "missing":
+        return f'"{key}" is missing or incomplete'
+    if fault["type"] == "value_error":
+        return f"{key}: {fault['msg'].removeprefix('Value error, ')}"
+    # A union fails once for each of its members.
+    wanted = [other["msg"].removeprefix("Input ") for other in faults if other["loc"][:-1] == fault["loc"][:-1]]
+    is_union = isinstance(fault["loc"][-1], str) and fault["loc"][-1] != keys[-1]
+    return f"{key} = {fault['input']!r}: {'; or '.join(wanted) if is_union else wanted[0]}"
+
+
+def subtable(table: type[Table], key: str) -> type[Table] | None:
+    """The kind of table that a key holds, alone or in a list."""
+    annotation = table.model_fields[key].annotation
+    kinds = (annotation, *get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Table)), None)
+
+
+def load_settings(file: Path | None, overrides: Mapping[str, Any]) -> Settings:
+    """Merge overrides into a file's settings. Paths come out absolute, each resolved against where it was named."""
+    values: dict[str, Any] = {}
+    if file:
+        values = _anchored(validate(Settings, read_toml(file), file), file.parent)
+    values = _merged(values, _anchored(validate(Settings, overrides), Path()))
+    return validate(Settings, values).with_dependent_defaults()
+
+
+def _anchored(settings: Settings, base: Path) -> dict[str, Any]:
+    def folder(name: str) -> str:
+        """Other names, such as hub ids, look like relative paths, so only an existing folder is taken for one."""
+        path = base / Path(name).expanduser()
+        return str(path.resolve()) if path.is_dir() or name.startswith(".") else name
+
+    values = settings.model_dump(exclude_unset=True)
+    if settings.system_prompt_file:
+        values["system_prompt_file"] = (base / settings.system_prompt_file.expanduser()).resolve()
+    if "model" in values:
+        values["model"] = folder(settings.model)
+    if settings.eval.env:
+        values["eval"]["env"] = folder(settings.eval.env)
+    for env in values.get("env", ()):
+        env["id"] = folder(env["id"])
+    return values
+
+
+def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(below)
+    for key, value in above.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if both_tables else value
+    return merged

@@ -1,0 +1,1 @@
+"""What authors write against, and the `Session` that runs it in this process."""

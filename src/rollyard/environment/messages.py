@@ -1,0 +1,56 @@
+"""Checking the messages that an author gives, and bringing them to one shape."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rollyard.errors import InputError
+from rollyard.records import Message
+
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+def checked_messages(messages: Any, where: str) -> list[Message]:
+    """Messages with text for content and JSON text for arguments, in which every call and result has an id."""
+    if not isinstance(messages, list | tuple):
+        raise InputError(f"{where} must be a list of messages, not {type(messages).__name__}")
+    checked: list[Message] = []
+    unanswered: list[str] = []
+    for number, given in enumerate(messages, 1):
+        here = f"{where}, message {number}"
+        if not isinstance(given, Mapping) or given.get("role") not in (*_ROLES, "developer"):
+            raise InputError(f'{here}: needs a "role" ({", ".join(_ROLES)}) and a "content"; found {given!r:.80}')
+        message = {key: value for key, value in given.items() if value is not None}
+        message["role"] = message["role"].replace("developer", "system")
+        message["content"] = _text(message.get("content", "" if message.get("tool_calls") else None), here)
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [
+                _call(call, f"shown{number:02}{index:02}", here) for index, call in enumerate(calls)
+            ]
+            unanswered = [call["id"] for call in message["tool_calls"]]
+        elif message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.pop(0))
+        checked.append(message)
+    return checked
+
+
+def _text(content: Any, where: str) -> str:
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise InputError(f'{where}: "content" must be text, not {content!r:.80}')
+    return content
+
+
+def _call(call: Any, default_id: str, where: str) -> dict[str, Any]:
+    try:
+        function = call.get("function", call)
+        name, arguments = function["name"], function.get("arguments", {})
+        arguments = json.dumps(
+            {**(json.loads(arguments) if isinstance(arguments, str) else arguments)}, ensure_ascii=False
+        )
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(f'{where}: a tool call needs a "name", and "arguments" that are a JSON object') from None
+    return {"id": call.get("id") or default_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,49 @@
+"""Reward functions, and turning whatever they do into a grade."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+
+from rollyard.concurrency import Worker, call
+from rollyard.errors import InputError, Unavailable, with_author_frames
+from rollyard.outcomes import as_metric
+from rollyard.records import Episode, Grade, Missing, Score
+from rollyard.tools.tool import name_of
+
+
+class Reward:
+    """A function of the episode, with its weight in the sum and the name it is logged by. Weight 0 only logs it."""
+
+    def __init__(self, function: Callable[[Episode], Any], weight: float = 1, name: str | None = None) -> None:
+        self.function = takes_episode(function, "reward")
+        self.name = name or name_of(function)
+        checked = as_metric(weight)
+        if isinstance(checked, Missing):
+            raise InputError(f'reward "{self.name}": the weight must be a finite number, not {weight!r}')
+        self.weight = checked
+
+
+def takes_episode(function: Any, kind: str) -> Callable[[Episode], Any]:
+    if not callable(function):
+        raise InputError(f"a {kind} must be a function of the episode, not {function!r:.80}")
+    try:
+        inspect.signature(function).bind("episode")
+    except TypeError:
+        raise InputError(f'{kind} "{name_of(function)}" must take one argument, the episode') from None
+    return function  # type: ignore[no-any-return]
+
+
+async def grade(reward: Reward, episode: Episode, worker: Worker, timeout: float) -> Grade:
+    try:
+        with anyio.move_on_after(timeout):
+            value = await call(worker, reward.function, episode)
+            score = value if isinstance(value, Score) else Score(value)
+            return Grade(as_metric(score.value), reward.weight, str(score.why))
+        why = f"did not return in {timeout:g} s"
+    except Unavailable:
+        raise
+    except Exception as error:
+        why = f"raised {with_author_frames(error)}"
+    return Grade(Missing(why), reward.weight)

@@ -1,0 +1,166 @@
+"""The `Session` of an environment in this process: tools, world, constraints and rewards behind one door."""
+
+import copy
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from random import Random
+from typing import Any
+
+import anyio
+
+from rollyard.concurrency import Worker, call
+from rollyard.config import Settings
+from rollyard.environment.environment import WORLD, Environment
+from rollyard.environment.rewards import grade
+from rollyard.environment.tasks import Task, Tasks, prompt_messages
+from rollyard.errors import Unavailable, with_author_frames
+from rollyard.outcomes import as_metric
+from rollyard.records import Call, Grade, Message, Missing, Observation, Opening, Outcome, Step, Verdict
+from rollyard.tools.tool import Scope, name_of
+from rollyard.tools.toolbox import Caller, Toolbox, as_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class LiveEpisode:
+    """The `Episode` that an author's code is given."""
+
+    task: Task = field(default_factory=Task)
+    rng: Random = field(default_factory=Random)
+    messages: list[Message] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    reply: str = ""
+    world: Any = None
+
+
+@dataclass(frozen=True)
+class LocalTaskSet:
+    name: str
+    size: int | None
+    tasks: Tasks
+    environment: Environment
+    toolbox: Toolbox
+    settings: Settings
+
+    def session(self) -> "LocalSession":
+        return LocalSession(self)
+
+
+class LocalSession:
+    def __init__(self, source: LocalTaskSet) -> None:
+        self._source = source
+        self._env = source.environment
+        self._limits = replace(self._env._limits, **source.settings.limits.model_dump(exclude_none=True))
+        self._timeout = source.settings.timeouts.environment
+        self._episode = LiveEpisode()
+        self._worker = Worker()
+        self._caller = Caller(source.toolbox, Scope(self._episode, self._worker), self._limits.tool_calls)
+        self._seconds_left = self._limits.seconds or math.inf
+        self._step_rewards: list[float | Missing] = []
+        self._closed = False
+
+    async def reset(self, task: int, seed: int) -> Opening:
+        env, episode = self._env, self._episode
+        episode.task = await self._guard("the task function", partial(self._source.tasks.get, task))
+        episode.rng = Random(seed)
+        prompt = prompt_messages(episode.task)
+        system = [env._system_prompt, prompt.pop(0)["content"] if prompt and prompt[0]["role"] == "system" else None]
+        head = [{"role": "system", "content": "\n\n".join(filter(None, system))}] if any(system) else []
+        episode.messages = copy.deepcopy([*head, *prompt])
+        if env._world:
+            episode.world = await self._call("making the world", env._world)
+        if hasattr(episode.world, "reset"):
+            greeting = await self._call("world.reset", episode.world.reset, episode)
+            if greeting := greeting.message if isinstance(greeting, Step) else greeting:
+                # Many templates insist that roles alternate, so it joins a user's message that it follows.
+                asked = [prompt.pop()["content"]] if prompt and prompt[-1]["role"] == "user" else []
+                prompt.append({"role": "user", "content": "\n\n".join([*asked, as_text(greeting)])})
+                episode.messages = copy.deepcopy([*head, *prompt])
+        if not prompt:
+            raise Unavailable("the task has no prompt, and world.reset returned no message")
+        schemas = [operation.schema for operation in self._source.toolbox.operations.values()]
+        return Opening([*head, *env._examples, *prompt], schemas, self._limits, preamble=len(head) + len(env._examples))
+
+    async def step(self, reply: Message) -> Observation:
+        self._hear(reply)
+        for constraint in self._env._constraints:
+            if not await self._call(f'constraint "{name_of(constraint)}"', constraint, self._episode):
+                return Observation([], "constraint_failure")
+        if reply.get("tool_calls"):
+            messages, steps = await self._call_tools(reply["tool_calls"])
+        elif hasattr(self._episode.world, "step"):
+            messages, steps = await self._step_world()
+        else:
+            return Observation([], "completed")
+        self._episode.messages += copy.deepcopy(messages)
+        self._step_rewards += (as_metric(step.reward) for step in steps)
+        if any(step.done for step in steps):
+            return Observation(messages, "completed")
+        return Observation(messages, "time_limit" if self._seconds_left <= 0 else None)
+
+    async def finish(self, outcome: Outcome, cut: Message | None = None) -> Verdict:
+        if cut:
+            self._hear(cut)
+        grades = {
+            reward.name: await grade(reward, self._episode, self._worker, self._timeout)
+            for reward in self._env._rewards
+        }
+        if self._step_rewards or hasattr(self._episode.world, "step"):
+            missing = next((reward for reward in self._step_rewards if isinstance(reward, Missing)), None)
+            grades[WORLD] = Grade(missing or math.fsum(each for each in self._step_rewards if isinstance(each, float)))
+        return Verdict(grades, list(self._episode.calls))
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            if hasattr(self._episode.world, "close"):
+                await self._call("world.close", self._episode.world.close)
+        except Unavailable as error:  # the episode has been graded, and this does not change what the policy did
+            log.warning("%s", error)
+        finally:
+            self._worker.close()
+
+    def _hear(self, reply: Message) -> None:
+        self._episode.messages.append(copy.deepcopy(reply))
+        self._episode.reply = reply.get("content") or ""
+
+    async def _call_tools(self, calls: list[dict[str, Any]]) -> tuple[list[Message], list[Step]]:
+        results, seconds = await self._caller.run(calls, self._seconds_left)
+        self._seconds_left -= seconds
+        self._episode.calls += (result.call for result in results)
+        messages = [
+            {"role": "tool", "tool_call_id": asked["id"], "content": result.call.error or result.call.result}
+            for asked, result in zip(calls, results, strict=True)
+        ]
+        return messages, [result.step for result in results if result.step]
+
+    async def _step_world(self) -> tuple[list[Message], list[Step]]:
+        started = anyio.current_time()
+        with anyio.move_on_after(self._seconds_left) as deadline:
+            step = await self._call("world.step", self._episode.world.step, self._episode.reply)
+        if deadline.cancelled_caught:
+            self._seconds_left = 0
+            return [], []
+        self._seconds_left -= anyio.current_time() - started
+        if not isinstance(step, Step):
+            raise Unavailable(f"world.step returned {step!r:.80}, not a Step(message, reward=, done=)")
+        text = "" if step.message is None else as_text(step.message)
+        return [{"role": "user", "content": text}] if text or not step.done else [], [step]
+
+    async def _call(self, what: str, function: Callable[..., Any], *args: Any) -> Any:
+        return await self._guard(what, partial(call, self._worker, function, *args))
+
+    async def _guard(self, what: str, job: Callable[[], Awaitable[Any]]) -> Any:
+        """Whatever goes wrong in the author's code here is the environment's failure, never the policy's."""
+        try:
+            with anyio.move_on_after(self._timeout):
+                return await job()
+        except Exception as error:
+            raise Unavailable(f"{what} raised {with_author_frames(error)}") from error
+        raise Unavailable(f"{what} did not return in {self._timeout:g} s")

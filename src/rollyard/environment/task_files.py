@@ -1,0 +1,126 @@
+"""Reading rows from the files that tasks come in."""
+
+import csv
+import gzip
+import json
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from rollyard.errors import InputError
+from rollyard.textfiles import ENCODING, reading
+
+Rows = Iterator[tuple[str, Any]]
+"""Each row comes with its place in the file, such as "line 7"."""
+
+_DELIMITERS = ",;\t|"
+_ROWS_TO_FIND_HEADER = 50
+_LONGEST_CELL = 1 << 26
+
+
+def read_rows(path: Path) -> Rows:
+    name = path.name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    opener: Any = gzip.open if name.endswith(".gz") else open
+    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _table, ".tsv": _table}
+    if suffix not in (*readers, ".parquet"):
+        raise InputError(f"{path}: tasks must be in a .jsonl, .json, .csv, .tsv or .parquet file, which may be gzipped")
+    mode = {"mode": "rb"} if suffix == ".parquet" else {"mode": "rt", "encoding": ENCODING}
+    with reading(path), opener(path, **mode) as file:
+        yield from readers.get(suffix, _parquet)(file, path)
+
+
+def _json_lines(file: IO[str], path: Path) -> Rows:
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            try:
+                yield f"line {number}", json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise InputError(
+                    f"{path} line {number}: not valid JSON ({getattr(error, 'msg', error)}); "
+                    "each line must hold one whole task"
+                ) from None
+
+
+def _json(file: IO[str], path: Path) -> Rows:
+    text = file.read()
+    try:
+        rows = json.loads(text) if text.strip() else []
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":  # pandas and Hugging Face write JSON Lines under this suffix
+            file.seek(0)
+            yield from _json_lines(file, path)
+            return
+        raise InputError(f"{path} line {error.lineno}: not valid JSON ({error.msg})") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON ({error})") from None
+    if not isinstance(rows, list):
+        raise InputError(f'{path}: must hold a list of tasks, such as [{{"prompt": "..."}}]')
+    yield from ((f"item {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _table(file: IO[str], path: Path) -> Rows:
+    """Every value stays text, so that 007 stays 007."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    delimiter, rows_above = _find_header(file)
+    file.seek(0)
+    for _ in islice(csv.reader(file, delimiter=delimiter), rows_above):
+        pass
+    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
+    header: list[str] = []
+    line = rows_above + 1
+    try:
+        for cells in reader:
+            where, line = f"line {line}", rows_above + reader.line_num + 1
+            names = [cell.strip() for cell in cells]
+            if not any(names) or names == header:
+                continue
+            if not header:
+                header = names
+                if twice := [name for name, count in Counter(map(str.casefold, header)).items() if name and count > 1]:
+                    raise InputError(f'{path} {where}: two columns are named "{twice[0]}"')
+            elif any(names[len(header) :]) or any(header[len(cells) :]):
+                raise InputError(
+                    f"{path} {where}: {len(cells)} values under {len(header)} column names; "
+                    f"a value that holds {delimiter!r} must be in double quotes"
+                )
+            else:
+                yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    except csv.Error as error:
+        raise InputError(f"{path} line {line}: the quotes do not match ({error})") from None
+
+
+def _find_header(file: IO[str]) -> tuple[str, int]:
+    """The delimiter, and how many rows stand above the header.
+
+    The header is the widest row that names a prompt column, or else the first row that is as wide as most rows are.
+    """
+    candidates = []
+    for delimiter in _DELIMITERS:
+        file.seek(0)
+        rows = [
+            [cell.strip().casefold() for cell in row]
+            for row in islice(csv.reader(file, delimiter=delimiter), _ROWS_TO_FIND_HEADER)
+        ]
+        widths = Counter(len(row) for row in rows if any(row))
+        for index, row in enumerate(rows):
+            named = sum(map(bool, row))
+            usual = named > 1 and widths[len(row)] == max(widths.values())
+            if named:
+                candidates.append(
+                    (("prompt" in row, usual, usual and widths[len(row)], -index, named), delimiter, index)
+                )
+    _, delimiter, index = max(candidates, key=lambda candidate: candidate[0], default=((), ",", 0))
+    return delimiter, index
+
+
+def _parquet(file: IO[Any], path: Path) -> Rows:
+    import pyarrow.parquet
+
+    try:
+        rows = pyarrow.parquet.read_table(file).to_pylist()
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path}: not a readable Parquet file ({error})") from None
+    yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,0 +1,47 @@
+"""The errors that Rollyard raises on purpose, and how an author's own errors are shown."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class RollyardError(Exception):
+    """Something failed, and the message says what and what to do about it."""
+
+
+class InputError(RollyardError):
+    """A file, setting or argument is wrong. The command line exits with status 2."""
+
+
+class Unavailable(RollyardError):
+    """Something outside the policy's control failed, so the episode must not be scored.
+
+    Raise it from a tool, a world or a reward: the episode is retried, and dropped if it keeps failing.
+    """
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A clause that offers the nearest known name, or all of them when none is near."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1):
+        return f'did you mean "{nearest[0]}"?'
+    return f"expected one of: {', '.join(known)}" if known else "none is expected here"
+
+
+def one_line(error: BaseException) -> str:
+    """The error's type and message, without line breaks."""
+    return " ".join(f"{type(error).__name__}: {error}".removesuffix(": ").split())
+
+
+def with_author_frames(error: BaseException) -> str:
+    """The error on one line, then its traceback less the frames of Rollyard and the import system."""
+    package = Path(__file__).parent
+    ours = (str(package / "_")[:-1], "<frozen ", str(Path(sysconfig.get_path("stdlib"), "importlib")))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    lines = traceback.format_list(frames[-20:])
+    if isinstance(error, SyntaxError):
+        lines += traceback.format_exception_only(error)[:-1]
+    headline = str(error) if isinstance(error, RollyardError) else one_line(error)
+    return f"{headline}\n{''.join(lines)}".rstrip()

@@ -1,0 +1,1 @@
+"""Losses, and the optimiser step over a tree of tokens."""

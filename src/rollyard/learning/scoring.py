@@ -1,0 +1,71 @@
+"""The log-probabilities of sampled tokens, from one forward pass over the tree that their turns make."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rollyard.model.attention import Layout
+from rollyard.model.network import Network
+from rollyard.records import Trace
+from rollyard.tree import TokenTree
+
+_LOGITS_AT_ONCE = 1 << 24
+
+
+def inputs(trace: Trace) -> list[int]:
+    """The last sampled token is only ever a target."""
+    return [*trace.context, *trace.sampled[:-1]]
+
+
+class Forest:
+    """Turns laid out for one forward pass: as a tree or, for a model that cannot take one, as rows."""
+
+    def __init__(self, traces: Sequence[Trace], *, flat: bool = False) -> None:
+        sequences = [inputs(trace) for trace in traces]
+        order = sorted(range(len(traces)), key=sequences.__getitem__)
+        self._rows: list[list[int]] = []
+        paths: dict[int, Sequence[int]] = {}
+        if flat:
+            width = max(map(len, sequences))
+            for index in reversed(order):  # a turn that a later one begins with needs no row of its own
+                if not self._rows or self._rows[-1][: len(sequences[index])] != sequences[index]:
+                    self._rows.append(sequences[index] + [0] * (width - len(sequences[index])))
+                paths[index] = range((len(self._rows) - 1) * width, len(self._rows) * width)
+            self.tokens = [token for row in self._rows for token in row]
+        else:
+            tree = TokenTree()
+            self._chains = [tree.insert([], sequences[index]) for index in order]
+            paths = {index: chain.path for index, chain in zip(order, self._chains, strict=True)}
+            pairs = zip(order, self._chains, strict=True)
+            self.tokens = [token for index, chain in pairs for token in sequences[index][chain.start :]]
+        self._sources = [
+            node
+            for index, trace in enumerate(traces)
+            for node in paths[index][len(trace.context) - 1 : len(sequences[index])]
+        ]
+        self._targets = [token for trace in traces for token in trace.sampled]
+
+    def logprobs(self, network: Network, temperature: float) -> Tensor:
+        """One for each sampled token of each turn, in the order given."""
+        device = network.device
+        if self._rows:
+            states = network.flat_states(torch.tensor(self._rows, device=device))[0].flatten(0, 1)
+        else:
+            states = network.tree_states(self.tokens, Layout(self._chains, device))
+        nodes, rows = torch.tensor(self._sources, device=device).unique(return_inverse=True)
+        targets = torch.tensor(self._targets, device=device)
+
+        def pick(states: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+            return (network.logits(states) / temperature).log_softmax(-1)[rows, targets]
+
+        # Logits dwarf the other activations, so when there are many, each chunk's are made again for the backward pass.
+        size = max(1, _LOGITS_AT_ONCE // network.model.config.get_text_config().vocab_size)
+        if len(nodes) <= size:
+            return pick(states[nodes], rows, targets)
+        logprobs = states.new_zeros(len(targets), dtype=torch.float32)
+        for number, chunk in enumerate(states[nodes].split(size)):
+            inside = rows // size == number
+            logprobs[inside] = checkpoint(pick, chunk, rows[inside] % size, targets[inside], use_reentrant=False)
+        return logprobs

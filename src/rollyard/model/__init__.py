@@ -1,0 +1,1 @@
+"""Weights, LoRA, and attention over a tree of tokens."""

@@ -1,0 +1,106 @@
+"""From a model's name to its weights and tokenizer, on the device and in the type that suit this machine."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import peft
+import psutil
+import torch
+import transformers
+
+from rollyard.concurrency import Worker
+from rollyard.config import Settings
+from rollyard.errors import InputError, one_line
+from rollyard.model.network import Network
+
+log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    network: Network
+    tokenizer: Any
+    stop: list[int]
+    context_length: int | None
+
+
+def load(settings: Settings, worker: Worker | None = None, *, trainable: bool) -> Loaded:
+    device = pick_device(settings.device)
+    dtype = pick_dtype(settings.dtype, device)
+    # Small updates vanish when added to bfloat16 weights, so weights that are trained stay in float32.
+    mixed = trainable and settings.lora_rank == 0 and dtype != torch.float32
+    name = settings.model
+    if (
+        Path(name).is_absolute()
+        and not Path(name, "config.json").is_file()
+        and not Path(name, "adapter_config.json").is_file()
+    ):
+        raise InputError(f"model {name} was not found: that is not a folder with a config.json")
+    is_adapter = Path(name, "adapter_config.json").is_file()
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        base = _base_of(name) if is_adapter else name
+        tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32 if mixed else dtype)
+    except OSError as error:
+        raise InputError(
+            f'model "{name}" was not found. It must be a folder, or a Hugging Face id that this machine can download '
+            f"(a gated one needs HF_TOKEN).\n{one_line(error)}"
+        ) from None
+    except ValueError as error:
+        raise InputError(f'model "{name}" cannot be loaded as a language model: {one_line(error):.400}') from None
+    if is_adapter:
+        if trainable:
+            raise InputError(f"{name} is an adapter: train its base model, {base}")
+        model = peft.PeftModel.from_pretrained(model, name).merge_and_unload()
+
+    torch.manual_seed(settings.seed)
+    network = Network(
+        model.to(device),
+        lora_rank=settings.lora_rank if trainable else 0,
+        autocast=dtype if mixed else None,
+        worker=worker,
+    )
+    log.info("Model %s on %s, in %s", name, device, str(dtype).removeprefix("torch."))
+    if network.why_flat:
+        log.warning("This model runs flat, sharing no tokens, because %s", network.why_flat)
+    stop = model.generation_config.eos_token_id
+    return Loaded(network, tokenizer, [stop] if isinstance(stop, int) else stop or [], _context_length(model.config))
+
+
+def pick_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    device = torch.device(next(kind for kind, there in available.items() if there) if name == "auto" else name)
+    if not available[device.type] or (device.index or 0) >= max(1, torch.cuda.device_count()):
+        raise InputError(f'device = "{name}": torch finds no such device on this machine')
+    return device
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """On a CPU without bfloat16 instructions, that type is many times slower than float32."""
+    if name == "auto":
+        name = (
+            "bfloat16"
+            if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            else "float32"
+        )
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + held
+    return int(psutil.virtual_memory().available)
+
+
+def _base_of(adapter: str) -> str:
+    return str(peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path)
+
+
+def _context_length(config: Any) -> int | None:
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Past this length, LongRoPE re-encodes every position, so a token's probability depends on what comes after it.
+    length = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    return length or getattr(config, "max_position_embeddings", None)

@@ -1,0 +1,159 @@
+"""A transformers language model, as the sampler and the trainer share it."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rollyard.concurrency import Worker
+from rollyard.errors import one_line
+from rollyard.model.attention import IMPLEMENTATION, Cache, Layout
+from rollyard.tree import TokenTree
+
+LORA_ALPHA = 32  # held fixed, so that the best learning rate hardly depends on the rank
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+class Network:
+    """The model in two halves: a body from tokens to hidden states, and a head from those to logits.
+
+    Keeping them apart lets callers take logits only where they need them, and take them later.
+    """
+
+    def __init__(
+        self, model: Any, *, lora_rank: int = 0, autocast: torch.dtype | None = None, worker: Worker | None = None
+    ) -> None:
+        """With `autocast`, products run in that type while the weights keep their own."""
+        self.model = model.eval()  # and so it stays: dropout would part the trainer from the sampler
+        self.device: torch.device = model.device
+        self.worker = worker or Worker()
+        """The thread for all of this model's computation."""
+        self._autocast = autocast
+        self._on_update: list[Callable[[], None]] = []
+        self._head = _without_body(model)
+        self.bytes_per_node = 0
+        """What a cache takes for each token."""
+        self.why_flat = self._try_tree()
+        """Why the model cannot take a tree, or None if it can."""
+        self.adapter: Any = None
+        if lora_rank:
+            config = peft.LoraConfig(
+                r=lora_rank, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
+            )
+            self.adapter = peft.get_peft_model(model, config).eval()
+
+    def tree_states(self, tokens: Sequence[int], layout: Layout) -> Tensor:
+        """Hidden states (tokens, width) of a layout's new nodes."""
+        ids = torch.tensor([tokens], device=self.device)
+        with self._precision():
+            # Without a padding mask, transformers would take each jump in position for the start of a new sequence.
+            inputs = {"attention_mask": torch.ones_like(ids), "position_ids": layout.positions[None]}
+            states: Tensor = self.model.base_model(input_ids=ids, **inputs, use_cache=False, layout=layout)[0]
+        return states[0]
+
+    def flat_states(self, ids: Tensor, *, cache: Any = None, use_cache: bool = False) -> tuple[Tensor, Any]:
+        """Hidden states (rows, tokens, width) by the model's stock attention, and the model's own kind of cache."""
+        with self._precision():
+            output = self.model.base_model(input_ids=ids, cache=cache, use_cache=use_cache)
+        return output[0], output.get("cache")
+
+    def logits(self, states: Tensor) -> Tensor:
+        """From (rows, width) to (rows, vocabulary), in float32."""
+        with self._precision():
+            logits: Tensor = self._head(inputs_embeds=states[None]).logits
+        return logits[0].float()
+
+    def on_update(self, forget: Callable[[], None]) -> None:
+        """Whoever keeps something computed from the weights asks here to be told when to drop it."""
+        self._on_update.append(forget)
+
+    def invalidate(self) -> None:
+        for forget in self._on_update:
+            forget()
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Keep only each layer's input, and compute the rest again in the backward pass.
+
+        The switch that transformers has for this works only in training mode, with dropout on.
+        """
+        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
+
+    def frozen_copy(self) -> "Network":
+        twin = copy.copy(self)
+        twin.model = copy.deepcopy(self.model).requires_grad_(False)
+        twin._head = _without_body(twin.model)
+        return twin
+
+    def save(self, folder: Path) -> None:
+        (self.adapter or self.model).save_pretrained(folder)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, dtype=self._autocast, enabled=self._autocast is not None)
+
+    def _try_tree(self) -> str | None:
+        """Switch to tree attention if a small tree then gives what the stock model gives for its branches."""
+        others = set(getattr(self.model.config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_LAYERS
+        if others or any(isinstance(module, torch.nn.Conv1d) for module in self.model.modules()):
+            return f"it has {' and '.join(sorted(others)) or 'recurrent'} layers"
+        sequences = [[5, 6, 7, 8, 9, 10], [5, 6, 11, 12, 13, 14], [15, 16, 17, 18, 19, 20]]
+        tree, cache, stock = TokenTree(), Cache(18), self.model.config._attn_implementation
+        chains = [tree.insert([], tokens) for tokens in sequences]
+        tokens = [token for sequence, chain in zip(sequences, chains, strict=True) for token in sequence[chain.start :]]
+        with torch.no_grad(), self._precision():
+            expected = self.model(input_ids=torch.tensor(sequences, device=self.device), use_cache=False).logits.float()
+            try:
+                self.model.set_attn_implementation(IMPLEMENTATION)
+                states = self.tree_states(tokens, Layout(chains, self.device, cache))
+                found = self.logits(states)[torch.tensor([chain.path for chain in chains], device=self.device)]
+                tolerance = 1e-3 if (self._autocast or self.model.dtype) == torch.float32 else 0.1
+                agrees = cache.tables and (found - expected).norm() <= tolerance * expected.norm()
+                reason = None if agrees else "its layers do not go through transformers' attention interface"
+            except Exception as error:  # model code that was not written for this can fail in any way
+                reason = f"its code does not take a custom attention ({one_line(error)})"
+        if reason:
+            self.model.set_attn_implementation(stock)
+        else:
+            self.bytes_per_node = states[0].nbytes + sum(table[0].nbytes for table in cache.tables.values())
+        return reason
+
+
+class _Output(tuple[Tensor]):
+    """What a body returns, with None for every optional field that a head may ask for."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
+
+
+class _Identity(torch.nn.Module):
+    def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> _Output:
+        return _Output([inputs_embeds])
+
+    @property
+    def decoder(self) -> "_Identity":
+        return self
+
+
+def _without_body(model: Any) -> Any:
+    """A view of the model that takes hidden states as input.
+
+    Calling the output layer directly would miss what some models do around it, such as scaling or capping logits.
+    """
+    head = copy.copy(model)
+    head._modules = {name: _Identity() if part is model.base_model else part for name, part in model._modules.items()}
+    return head

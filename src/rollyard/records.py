@@ -1,0 +1,351 @@
+"""The nouns of the system: frozen records, and the protocols that join its parts.
+
+Read from the top, they follow one episode: an environment opens a `Session`, a `Speaker` answers it turn by turn
+(drawing tokens from a `Sampler`), the result is an `EpisodeRecord`, and a `Trainer` learns from a batch of those.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any, Literal, Protocol, TypeAlias
+
+from rollyard.errors import InputError
+
+Message: TypeAlias = dict[str, Any]
+"""A chat message in OpenAI's shape. A call's `arguments` is JSON text, which the model may have got wrong."""
+
+ToolSchema: TypeAlias = dict[str, Any]
+"""A tool in OpenAI's shape: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+
+Outcome: TypeAlias = Literal[
+    "completed",
+    "turn_limit",
+    "token_limit",
+    "time_limit",
+    "constraint_failure",
+    "metric_failure",
+    "environment_failure",
+]
+Fate: TypeAlias = Literal["trained", "no_signal", "dropped", "stale", "evaluated"]
+
+
+# What authors see
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The budgets of one episode."""
+
+    turns: int = 5
+    """Replies by the model."""
+    tokens: int = 4096
+    """The length of a context, prompt included."""
+    sampled_tokens: int | None = None
+    """All that the model writes."""
+    tool_calls: int | None = None
+    """Calls to any tool. Past it the model gets a refusal and goes on."""
+    seconds: float | None = None
+    """Time spent in tools and the world."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            kinds, noun = ((int, float), "number") if name == "seconds" else ((int,), "whole number")
+            unset = value is None and name not in ("turns", "tokens")
+            if not unset and (type(value) not in kinds or not 0 < value < math.inf):
+                raise InputError(f"Limits: {name} must be a {noun} above 0, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a world, or a tool, answers: a message for the model, a reward, and whether the episode is over."""
+
+    message: Any = ""
+    reward: float = 0
+    done: bool = False
+
+
+@dataclass(frozen=True)
+class Score:
+    """A reward together with its reason, which is stored with the episode."""
+
+    value: float
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One tool call. It has a `result` or an `error`: the text that the model was shown."""
+
+    name: str
+    arguments: dict[str, Any]
+    result: str | None = None
+    error: str | None = None
+    seconds: float = 0
+
+
+class Episode(Protocol):
+    """One attempt at a task, as rewards, constraints, tools and worlds see it."""
+
+    @property
+    def task(self) -> Mapping[str, Any]:
+        """The task's row."""
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The conversation so far, without the environment's `examples`."""
+
+    @property
+    def reply(self) -> str:
+        """The text of the last reply, without reasoning or tool calls."""
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        """Every tool call so far, in the order written."""
+
+    @property
+    def rng(self) -> Random:
+        """Random numbers that are the same for every episode of a group."""
+
+    @property
+    def world(self) -> Any:
+        """This episode's instance of the environment's world, or None."""
+
+
+# The door to an environment
+
+
+@dataclass(frozen=True)
+class Opening:
+    """How an episode starts."""
+
+    messages: list[Message]
+    tools: list[ToolSchema] = field(default_factory=list)
+    limits: Limits = Limits()
+    preamble: int = 0
+    """How many of the messages are the system prompt and the examples."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The answer to one reply. An outcome ends the episode."""
+
+    messages: list[Message]
+    outcome: Outcome | None = None
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Stands where a metric has no value, so that no number can be mistaken for a failure."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class Grade:
+    """What one reward function said."""
+
+    value: float | Missing
+    weight: float = 1
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the environment knows once an episode is over."""
+
+    grades: dict[str, Grade] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+
+
+class Session(Protocol):
+    """One episode's side of an environment. A failure that is not the policy's raises `Unavailable`."""
+
+    async def reset(self, task: int, seed: int) -> Opening:
+        """Start the task with this index. The same seed gives the same world."""
+
+    async def step(self, reply: Message) -> Observation:
+        """Act on one assistant message, with all its calls."""
+
+    async def finish(self, outcome: Outcome, cut: Message | None = None) -> Verdict:
+        """Run the rewards. `cut` is a last reply that ran out of tokens: it is graded, but never acted on."""
+
+    async def close(self) -> None:
+        """Let go of everything. It comes last, however the episode ended."""
+
+
+class TaskSet(Protocol):
+    """An environment's training tasks, or its held-out ones."""
+
+    @property
+    def name(self) -> str:
+        """The environment's name."""
+
+    @property
+    def size(self) -> int | None:
+        """The number of tasks, or None for an endless supply."""
+
+    def session(self) -> Session:
+        """A new session, not yet reset."""
+
+
+# The policy
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    prompt: Sequence[int]
+    max_tokens: int
+    stop: frozenset[int] = frozenset()
+    temperature: float = 1
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Sampled ids, with their log-probabilities at the temperature they were drawn at."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
+
+
+class Sampler(Protocol):
+    async def sample(self, request: SampleRequest) -> Sample:
+        """Continue the prompt up to and including a stop token, or for `max_tokens`."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The exact tokens of one turn. Only the sampled ones carry a loss."""
+
+    context: Sequence[int]
+    sampled: Sequence[int]
+    logprobs: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One reply. `cut` says that it ran out of tokens. Only a policy with a `Sampler` gives a trace."""
+
+    message: Message
+    sampled_tokens: int = 0
+    cut: bool = False
+    trace: Trace | None = None
+
+
+@dataclass(frozen=True)
+class NoRoom:
+    """In place of a turn: the context leaves no room for a reply."""
+
+    why: str
+
+
+class Speaker(Protocol):
+    """The policy's side of one episode."""
+
+    async def reply(self, messages: Sequence[Message], *, tokens: int, max_tokens: int | None) -> Turn | NoRoom:
+        """Write at most `max_tokens`, in a context of at most `tokens`."""
+
+
+class Policy(Protocol):
+    def speaker(self, tools: Sequence[ToolSchema], seed: int) -> Speaker: ...
+
+
+# Results
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeRecord:
+    """A finished episode. It has no reward if it was dropped."""
+
+    env: str
+    task: int
+    seed: int
+    outcome: Outcome
+    reward: float | None
+    error: str | None = None
+    retries: int = 0
+    grades: dict[str, Grade] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    preamble: int = 0
+    turns: list[Turn] = field(default_factory=list)
+    advantage: float | None = None
+    fate: Fate | None = None
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What the trainer needs of an episode."""
+
+    traces: Sequence[Trace]
+    advantage: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """What one optimiser update measured. None stands for what there was nothing to measure on."""
+
+    loss: float | None = None
+    kl: float | None = None
+    grad_norm: float | None = None
+    logprob_gap: float | None = None
+    trained_tokens: int = 0
+    """(Episode, token) pairs in the loss."""
+    flat_tokens: int = 0
+    """The tokens that one row an episode would have held."""
+    computed_tokens: int = 0
+    """The tokens that went through the model."""
+
+
+class Trainer(Protocol):
+    async def update(self, batch: Sequence[Lesson]) -> Update:
+        """Take one optimiser step."""
+
+    async def logprob_gap(self, batch: Sequence[Lesson]) -> float | None:
+        """The largest difference from the sampler's log-probabilities. Changes nothing."""
+
+    async def save(self, folder: Path) -> None:
+        """Write the adapter, or the whole model if every weight is trained."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolUse:
+    calls: int
+    failures: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """A summary of episodes. Dropped ones are counted, and are in no mean."""
+
+    episodes: int
+    dropped: int
+    reward: float | None
+    rewards: dict[str, float]
+    outcomes: dict[str, int]
+    tools: dict[str, ToolUse]
+    errors: dict[str, int]
+    """The commonest causes of failure, with how many episodes each hit."""
+    env: str | None = None
+    step: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One training job."""
+
+    id: str
+    name: str | None
+    state: Literal["running", "completed", "failed", "stopped"]
+    model: str
+    created: str
+    folder: str
+    step: int = 0
+    evals: list[Report] = field(default_factory=list)
+    weights: str | None = None
+    """The folder of the final adapter or model."""
+    reason: str | None = None
+    """Why the run failed, ended early or learned nothing."""

@@ -1,0 +1,1 @@
+"""Playing episodes: a policy on one side, a session on the other."""

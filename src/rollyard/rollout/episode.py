@@ -1,0 +1,108 @@
+"""The episode loop."""
+
+from dataclasses import dataclass, field, replace
+
+import anyio
+
+from rollyard.config import RewardRules
+from rollyard.errors import Unavailable
+from rollyard.outcomes import settle
+from rollyard.records import EpisodeRecord, Message, NoRoom, Opening, Outcome, Policy, Session, TaskSet, Turn, Verdict
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What the episodes of a group have in common."""
+
+    tasks: TaskSet
+    task: int
+    seed: int
+
+
+@dataclass
+class _Transcript:
+    messages: list[Message] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    preamble: int = 0
+
+
+class _PromptTooLong(Unavailable):
+    """Not the policy's doing, and no retry will help."""
+
+
+@dataclass(frozen=True)
+class Player:
+    """Plays episodes by one set of rules, for training and evaluation alike."""
+
+    policy: Policy
+    rules: RewardRules
+    system_prompt: str | None = None
+    retry_delays: tuple[float, ...] = (0.2, 1.0)
+
+    async def play(self, assignment: Assignment, seed: int) -> EpisodeRecord:
+        """A retry draws with the same seed: fresh draws would favour the replies that a faulty world survives."""
+        for retries, delay in enumerate((0, *self.retry_delays)):
+            await anyio.sleep(delay)
+            record, final = await self._attempt(assignment, seed)
+            record = replace(record, retries=retries)
+            if final:
+                break
+        return record
+
+    async def _attempt(self, assignment: Assignment, seed: int) -> tuple[EpisodeRecord, bool]:
+        session, transcript = assignment.tasks.session(), _Transcript()
+        failure: Unavailable | None = None
+        try:
+            opening = self._with_system_prompt(await session.reset(assignment.task, assignment.seed))
+            outcome = await self._converse(session, opening, transcript, seed)
+            last = transcript.turns[-1]
+            verdict = await session.finish(outcome, last.message if last.cut else None)
+        except Unavailable as error:
+            outcome, verdict, failure = "environment_failure", Verdict(), error
+        finally:
+            with anyio.CancelScope(shield=True):
+                await session.close()
+        settled = settle(outcome, verdict.grades, self.rules)
+        record = EpisodeRecord(
+            env=assignment.tasks.name,
+            task=assignment.task,
+            seed=assignment.seed,
+            outcome=settled.outcome,
+            reward=settled.reward,
+            error=str(failure) if failure else settled.error,
+            **vars(verdict),
+            **vars(transcript),
+        )
+        if isinstance(failure, _PromptTooLong):
+            return replace(record, error=f"task {assignment.task}: {failure}"), True
+        return record, failure is None
+
+    async def _converse(self, session: Session, opening: Opening, transcript: _Transcript, seed: int) -> Outcome:
+        limits, speaker = opening.limits, self.policy.speaker(opening.tools, seed)
+        transcript.messages, transcript.preamble = list(opening.messages), opening.preamble
+        allowance = limits.sampled_tokens
+        for _ in range(limits.turns):
+            if allowance is not None and allowance <= 0:
+                return "token_limit"
+            turn = await speaker.reply(transcript.messages, tokens=limits.tokens, max_tokens=allowance)
+            if isinstance(turn, NoRoom):
+                if not transcript.turns:
+                    raise _PromptTooLong(f"the prompt leaves no room for a reply: {turn.why}")
+                return "token_limit"
+            transcript.turns.append(turn)
+            transcript.messages.append(turn.message)
+            if turn.cut:
+                return "token_limit"
+            observation = await session.step(turn.message)
+            transcript.messages += observation.messages
+            if observation.outcome:
+                return observation.outcome
+            allowance = allowance and allowance - turn.sampled_tokens
+        return "turn_limit"
+
+    def _with_system_prompt(self, opening: Opening) -> Opening:
+        if self.system_prompt is None:
+            return opening
+        replaces = opening.messages[0]["role"] == "system"
+        messages = [{"role": "system", "content": self.system_prompt}, *opening.messages[replaces:]]
+        return replace(opening, messages=messages, preamble=max(1, opening.preamble + (not replaces)))

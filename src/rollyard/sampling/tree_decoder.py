@@ -1,0 +1,100 @@
+"""Continuous batching over the token tree."""
+
+from collections.abc import Sequence
+
+import torch
+
+from rollyard.errors import RollyardError
+from rollyard.model.attention import Cache, Layout
+from rollyard.model.loading import free_memory
+from rollyard.model.network import Network
+from rollyard.sampling.streams import Stream, draw
+from rollyard.tree import Chain, TokenTree
+
+_MOST_STREAMS = 256
+_STATES = "states"
+
+
+class TreeDecoder:
+    """Advances many streams by a token at a time, computing each distinct prefix once.
+
+    A node's row of the cache holds its keys, its values and its last hidden state. So a stream that comes late to a
+    path that another has taken, say after a slower tool, pays only for the head.
+    """
+
+    def __init__(self, network: Network, *, capacity: int | None = None, tokens_per_pass: int = 1024) -> None:
+        """`capacity` is the cache's size in tokens. The default is what fits a third of the free memory."""
+        self._network = network
+        self._capacity = capacity
+        self._tokens_per_pass = tokens_per_pass
+        self._tree = TokenTree()
+        self._cache: Cache | None = None
+        self._running: list[Stream] = []
+        self._crowded = False
+        self.computed_tokens = 0
+        network.on_update(self._forget)
+
+    def advance(self, streams: Sequence[Stream]) -> None:
+        """Run one forward pass, for as many of the streams as fit, oldest first."""
+        cache = self._cache = self._cache or Cache(self._capacity or self._affordable())
+        self._admit(streams)
+        self._make_room(cache.capacity)
+        with torch.no_grad():
+            try:
+                self._compute(cache)
+            except BaseException:
+                self._forget()  # the tree has nodes whose rows were never written
+                raise
+            if ready := [stream for stream in self._running if len(stream.path) == len(stream.tokens)]:
+                rows = {node: row for row, node in enumerate(dict.fromkeys(stream.path[-1] for stream in ready))}
+                logits = self._network.logits(cache.tables[_STATES][list(rows)])
+                draw(ready, logits, [rows[stream.path[-1]] for stream in ready])
+
+    def _admit(self, streams: Sequence[Stream]) -> None:
+        running = [stream for stream in self._running if not stream.done]
+        # After a stream has had to give way, only the end of another can make room.
+        if not self._crowded or len(running) < len(self._running):
+            running, self._crowded = list(streams[:_MOST_STREAMS]), False
+        self._running = running
+        for stream in running:
+            self._tree.follow(stream.path, stream.tokens)
+
+    def _make_room(self, capacity: int) -> None:
+        """Evict what no running stream needs, and then the youngest streams, which will be computed again."""
+
+        def fits() -> bool:
+            wanted = sum(len(stream.tokens) - len(stream.path) for stream in self._running)
+            return len(self._tree) + min(wanted, self._tokens_per_pass) <= capacity
+
+        while not fits():
+            self._tree.prune(stream.path for stream in self._running)
+            if fits():
+                break
+            if len(self._running) == 1:
+                raise RollyardError(f"memory holds a context of only {capacity} tokens: lower limits.tokens")
+            self._running.pop().path.clear()
+            self._crowded = True
+
+    def _compute(self, cache: Cache) -> None:
+        """Put the streams' new nodes through the model. A long prompt takes several passes, beside the decoding."""
+        work: list[tuple[Chain, list[int]]] = []
+        room = self._tokens_per_pass
+        for stream in self._running:
+            chain = self._tree.insert(stream.path, stream.tokens, most=room)
+            if tokens := stream.tokens[chain.start : len(chain.path)]:
+                work.append((chain, tokens))
+                room -= len(tokens)
+        if work:
+            work.sort()  # relatives become neighbours, and so share a tile
+            layout = Layout([chain for chain, _ in work], self._network.device, cache)
+            states = self._network.tree_states([token for _, tokens in work for token in tokens], layout)
+            cache.write(_STATES, layout.nodes, states)
+            self.computed_tokens += len(states)
+
+    def _affordable(self) -> int:
+        return min(free_memory(self._network.device) // 3 // self._network.bytes_per_node, 1 << 22)
+
+    def _forget(self) -> None:
+        self._tree, self._cache = TokenTree(), None
+        for stream in self._running:
+            stream.path.clear()

@@ -1,0 +1,1 @@
+"""What Rollyard keeps on disk."""

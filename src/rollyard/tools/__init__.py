@@ -1,0 +1,1 @@
+"""Tools: their schemas, and running the calls that a model makes."""

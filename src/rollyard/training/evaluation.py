@@ -1,0 +1,30 @@
+"""Playing held-out tasks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rollyard.config import Settings
+from rollyard.records import EpisodeRecord, Report, TaskSet
+from rollyard.rollout.episode import Assignment, Player
+from rollyard.rollout.groups import derive_seed, play_groups
+from rollyard.training.reports import summarise
+from rollyard.training.watcher import Watcher
+
+_OF_AN_ENDLESS_SUPPLY = 64
+
+
+async def evaluate(
+    player: Player, tasks: TaskSet, settings: Settings, watcher: Watcher, step: int | None = None
+) -> tuple[Report, Sequence[Sequence[EpisodeRecord]]]:
+    """Seeds do not depend on the step, so that two evaluations of a run differ in the weights alone."""
+    count = min(filter(None, (tasks.size, settings.eval.num_tasks)), default=_OF_AN_ENDLESS_SUPPLY)
+    assignments = [Assignment(tasks, task, derive_seed(settings.seed, "eval", task)) for task in range(count)]
+    watcher.phase(f"Evaluating on {tasks.name}", count * settings.eval.group_size)
+    groups = [
+        [replace(episode, fate="dropped" if episode.reward is None else "evaluated") for episode in group]
+        for group in await play_groups(player, assignments, settings.eval.group_size, watcher.episode)
+    ]
+    episodes = [episode for group in groups for episode in group]
+    report = summarise(episodes, env=tasks.name, step=step)
+    watcher.evaluation(report, episodes)
+    return report, groups

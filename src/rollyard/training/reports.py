@@ -1,0 +1,60 @@
+"""Summaries of episodes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from rollyard.records import EpisodeRecord, Missing, Report, ToolUse, Update
+from rollyard.training.watcher import cause
+
+
+def summarise(episodes: Sequence[EpisodeRecord], *, env: str | None = None, step: int | None = None) -> Report:
+    values, calls = defaultdict(list), defaultdict(list)
+    for episode in episodes:
+        for call in episode.calls:
+            calls[call.name].append(call)
+        for name, grade in episode.grades.items():
+            if episode.reward is not None and not isinstance(grade.value, Missing):
+                values[name].append(grade.value)
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    return Report(
+        episodes=len(episodes),
+        dropped=len(episodes) - len(rewards),
+        reward=fmean(rewards) if rewards else None,
+        rewards={name: fmean(each) for name, each in values.items()},
+        outcomes=dict(Counter(episode.outcome for episode in episodes)),
+        tools={
+            name: ToolUse(
+                calls=len(each),
+                failures=sum(bool(call.error) for call in each),
+                seconds=sum(call.seconds for call in each),
+            )
+            for name, each in calls.items()
+        },
+        errors=dict(Counter(cause(episode) for episode in episodes if episode.error).most_common(5)),
+        env=env,
+        step=step,
+    )
+
+
+def step_metrics(
+    step: int, episodes: Sequence[EpisodeRecord], update: Update, *, sampling: float, training: float
+) -> dict[str, Any]:
+    turns = [turn for episode in episodes for turn in episode.turns]
+    logprobs = [logprob for turn in turns if turn.trace for logprob in turn.trace.logprobs]
+    report = {key: value for key, value in asdict(summarise(episodes)).items() if key not in ("env", "step")}
+    return {
+        "step": step,
+        "seconds": sampling + training,
+        "sampling_seconds": sampling,
+        "training_seconds": training,
+        **report,
+        "fates": dict(Counter(episode.fate for episode in episodes)),
+        "retries": sum(episode.retries for episode in episodes),
+        "turns": len(turns),
+        "sampled_tokens": len(logprobs),
+        "entropy": -fmean(logprobs) if logprobs else None,
+        **asdict(update),
+    }

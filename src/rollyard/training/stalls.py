@@ -1,0 +1,87 @@
+"""Noticing that a run has nothing to learn from, and saying why."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from rollyard.outcomes import PLATFORM_FAILURES
+from rollyard.records import EpisodeRecord, Missing
+from rollyard.training.reports import summarise
+
+_FAILED_STEPS = 3
+
+
+class Stall(NamedTuple):
+    reason: str
+    is_fault: bool
+
+
+class StallDetector:
+    def __init__(self, patience: int) -> None:
+        self._patience = patience or math.inf
+        self._learned = False
+        self._steps = 0
+        self._failed_steps = 0
+        self._quiet_groups = 0
+        self._quiet: list[EpisodeRecord] = []
+        """The episodes since the last step that had any signal."""
+        self._seen: dict[tuple[str, str], tuple[float, float]] = defaultdict(lambda: (math.inf, -math.inf))
+
+    def observe(self, groups: Sequence[Sequence[EpisodeRecord]]) -> Stall | None:
+        """Take in a step. A result means that the run should end."""
+        episodes = [episode for group in groups for episode in group]
+        for episode in episodes:
+            for name, value in _rewarded(episode):
+                worst, best = self._seen[episode.env, name]
+                self._seen[episode.env, name] = min(worst, value), max(best, value)
+        self._steps += 1
+        self._failed_steps = self._failed_steps + 1 if all(map(_failed, episodes)) else 0
+        if any(episode.advantage for episode in episodes):
+            self._learned, self._quiet_groups, self._quiet = True, 0, []
+            return None
+        self._quiet_groups += len(groups)
+        self._quiet += (replace(episode, messages=[], turns=[], calls=[]) for episode in episodes)
+        if self._failed_steps >= _FAILED_STEPS or self._quiet_groups >= self._patience:
+            return self._diagnose()
+        return None
+
+    def conclude(self) -> Stall | None:
+        """After the last step: why nothing was learned, if nothing was. A short run may simply have been unlucky."""
+        return None if self._learned else self._diagnose()._replace(is_fault=self._failed_steps == self._steps)
+
+    def _diagnose(self) -> Stall:
+        report = summarise(self._quiet)
+        outcomes = ", ".join(f"{count} {outcome}" for outcome, count in Counter(report.outcomes).most_common())
+        if self._failed_steps >= min(_FAILED_STEPS, self._steps):
+            cause = next(iter(report.errors), "[rewards] drops that outcome")
+            return Stall(
+                f"Every episode failed or was dropped ({outcomes}). The commonest cause: {cause}", is_fault=True
+            )
+        scored = [episode for episode in self._quiet if not _failed(episode)]
+        if scored and all(map(self._is_perfect, scored)):
+            reason = f"Mastered: the last {self._quiet_groups} groups earned full reward. Add harder tasks to go on."
+            return Stall(reason, is_fault=False)
+        means = ", ".join(f"{name} {value:.3g}" for name, value in report.rewards.items())
+        return Stall(
+            f"No signal: in each of the last {self._quiet_groups} groups the rewards were equal ({means}; {outcomes}), "
+            "so there was nothing to learn from. If the tasks are too hard, add examples or partial credit, or take "
+            "a larger model. If they are not, check that the reward depends on the reply.",
+            is_fault=not self._learned,
+        )
+
+    def _is_perfect(self, episode: EpisodeRecord) -> bool:
+        """No maximum is declared. So each reward must be at its best yet, and that must be 1 or more, or a gain."""
+        ranges = [(value, *self._seen[episode.env, name]) for name, value in _rewarded(episode)]
+        at_best = all(value == best and (best >= 1 or best > worst) for value, worst, best in ranges)
+        return episode.outcome != "constraint_failure" and bool(ranges) and at_best
+
+
+def _rewarded(episode: EpisodeRecord) -> list[tuple[str, float]]:
+    grades = episode.grades.items()
+    return [(name, grade.value) for name, grade in grades if grade.weight > 0 and not isinstance(grade.value, Missing)]
+
+
+def _failed(episode: EpisodeRecord) -> bool:
+    return episode.reward is None or episode.outcome in PLATFORM_FAILURES
