@@ -43,12 +43,13 @@ def example(question: str, expression: str) -> list[dict]:
     ]
 
 
+# A model can only be rewarded for what it sometimes does. Worked examples get a small one to try the tool.
+EXAMPLES = example("What is 5127 times 846?", "5127 * 846") + example("What is 7390 minus 218?", "7390 - 218")
+
 env = Environment(
     tasks="tasks.jsonl",
     eval_tasks="eval_tasks.jsonl",
-    system_prompt="Use the calculator, then reply with the number alone.",
-    # A model can only be rewarded for what it sometimes does. Worked examples get a small one to try the tool.
-    examples=example("What is 5127 times 846?", "5127 * 846") + example("What is 7390 minus 218?", "7390 - 218"),
+    examples=EXAMPLES,
     tools=[calc],
     rewards=[correct, Reward(valid_call, weight=0.2)],
     limits=Limits(turns=2),

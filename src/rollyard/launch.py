@@ -103,7 +103,7 @@ async def evaluate(
 ) -> Report:
     settings = job.settings
     async with AsyncExitStack() as stack:
-        opened = await _open_only(job)
+        opened = await open_only(job, stack)
         system_prompt = _system_prompt(settings)
         if base_url:
             policy = _remote(settings, base_url, api_key_env, stack)
@@ -117,28 +117,29 @@ async def evaluate(
 
 async def play(job: Job, policy: Policy, task: int) -> EpisodeRecord:
     """One episode, with no retry: whoever is playing wants to see the failure."""
-    tasks, settings = (await _open_only(job)).training, job.settings
-    if task < 0 or task >= (tasks.size or task + 1):
-        raise InputError(
-            f"there is no task {task}: they are numbered from 0" + (f" to {tasks.size - 1}" if tasks.size else "")
-        )
-    player = Player(policy, settings.rewards, _system_prompt(settings), retry_delays=())
-    return await player.play(Assignment(tasks, task, settings.seed), settings.seed)
+    async with AsyncExitStack() as stack:
+        tasks, settings = (await open_only(job, stack)).training, job.settings
+        if task < 0 or task >= (tasks.size or task + 1):
+            raise InputError(
+                f"there is no task {task}: they are numbered from 0" + (f" to {tasks.size - 1}" if tasks.size else "")
+            )
+        player = Player(policy, settings.rewards, _system_prompt(settings), retry_delays=())
+        return await player.play(Assignment(tasks, task, settings.seed), settings.seed)
 
 
 @dataclass(frozen=True)
-class _Opened:
+class Opened:
     training: TaskSet
     held_out: TaskSet | None
 
 
-async def _open_only(job: Job) -> _Opened:
+async def open_only(job: Job, stack: AsyncExitStack) -> Opened:
     if len(job.settings.env) > 1:
         raise InputError("the settings list several environments: name the one to use")
     return await _open(job.settings.env[0], job.objects.get(0), job.settings)
 
 
-async def _open(ref: EnvRef, given: Environment | None, settings: Settings) -> _Opened:
+async def _open(ref: EnvRef, given: Environment | None, settings: Settings) -> Opened:
     if given:
         name, environment = ref.id, given
     else:
@@ -159,8 +160,8 @@ async def _open(ref: EnvRef, given: Environment | None, settings: Settings) -> _
             name, min(filter(None, (tasks.size, most)), default=None), tasks, environment, toolbox, settings
         )
 
-    held_out = environment._eval_tasks and await task_set(environment._eval_tasks, None)
-    return _Opened(await task_set(environment._tasks, settings.num_tasks), held_out)
+    held_out = await task_set(environment._eval_tasks, None) if environment._eval_tasks else None
+    return Opened(await task_set(environment._tasks, settings.num_tasks), held_out)
 
 
 def _system_prompt(settings: Settings) -> str | None:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollyard.config import RewardRules
 from rollyard.records import EpisodeRecord, Grade, Missing, Outcome
@@ -16,8 +17,9 @@ def as_metric(value: object) -> float | Missing:
     """A finite number, or the reason why the value is not one."""
     if getattr(value, "shape", None) == ():  # a NumPy or torch scalar
         value = value.item()  # type: ignore[attr-defined]
-    if isinstance(value, Real) and abs(value) < 1e300:
-        return float(value)
+    with suppress(OverflowError):
+        if isinstance(value, Real) and math.isfinite(value):
+            return float(value)
     return Missing(f"gave {value!r:.80}, not a finite number")
 
 
@@ -33,7 +35,7 @@ def settle(outcome: Outcome, grades: Mapping[str, Grade], rules: RewardRules) ->
     A failed metric matters only where the metrics would have been used: otherwise a policy could escape the
     penalty for a broken constraint by also breaking a reward function.
     """
-    rule = "score" if outcome == "completed" else getattr(rules, outcome)
+    rule: Any = "score" if outcome == "completed" else getattr(rules, outcome)
     if rule != "score":
         return Settlement(outcome, None if rule == "drop" else rule)
     terms = []

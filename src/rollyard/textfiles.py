@@ -1,6 +1,7 @@
 """Reading the small text files that users write, with errors that name the file and the line."""
 
 import tomllib
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UnicodeError:
         raise InputError(f"{path}: not UTF-8 text; save it again with the UTF-8 encoding") from None
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 

@@ -116,7 +116,9 @@ def _xml_call(body: str, tools: Sequence[ToolSchema]) -> WrittenCall:
     parameters = [re.match(r"\s*<parameter=([^>\n]*)>\n?(.*)", part, flags=re.DOTALL) for part in closed]
     if tail.strip() or not all(parameters):
         return WrittenCall("", "{}")
-    schema = next((tool["function"].get("parameters", {}) for tool in tools if tool["function"]["name"] == name), {})
+    schema: dict[str, Any] = next(
+        (tool["function"].get("parameters", {}) for tool in tools if tool["function"]["name"] == name), {}
+    )
     arguments = {
         match[1].strip(): _xml_value(
             match[2].removesuffix("\n"), schema.get("properties", {}).get(match[1].strip(), {})

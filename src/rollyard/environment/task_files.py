@@ -95,7 +95,7 @@ def _table(file: IO[str], path: Path) -> Rows:
 def _find_header(file: IO[str]) -> tuple[str, int]:
     """The delimiter, and how many rows stand above the header.
 
-    The header is the widest row that names a prompt column, or else the first row that is as wide as most rows are.
+    The header is the row that names a prompt column, or else the first row that is as wide as most rows are.
     """
     candidates = []
     for delimiter in _DELIMITERS:
@@ -106,12 +106,9 @@ def _find_header(file: IO[str]) -> tuple[str, int]:
         ]
         widths = Counter(len(row) for row in rows if any(row))
         for index, row in enumerate(rows):
-            named = sum(map(bool, row))
-            usual = named > 1 and widths[len(row)] == max(widths.values())
-            if named:
-                candidates.append(
-                    (("prompt" in row, usual, usual and widths[len(row)], -index, named), delimiter, index)
-                )
+            if named := sum(map(bool, row)):
+                usual = named > 1 and widths[len(row)] == max(widths.values())
+                candidates.append((("prompt" in row, usual, widths[len(row)], -index, named), delimiter, index))
     _, delimiter, index = max(candidates, key=lambda candidate: candidate[0], default=((), ",", 0))
     return delimiter, index
 

@@ -44,9 +44,9 @@ class Tasks:
             self._source = [self._checked(row, f"{path} {where}") for where, row in read_rows(path)]
             self.size, keyword = len(self._source), str(path)
         elif hasattr(source, "__getitem__") and hasattr(source, "__len__") and not isinstance(source, Mapping):
-            for index, row in enumerate(self._source):
-                self._checked(row, f"{keyword}[{index}]")
-            self.size = len(self._source)
+            self.size = len(source)
+            for index in range(self.size):
+                self._checked(source[index], f"{keyword}[{index}]")
         elif not callable(source):
             raise InputError(
                 f"{keyword} must be a path, a list of dicts or a function of an index, not {type(source).__name__}"

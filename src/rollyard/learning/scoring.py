@@ -11,7 +11,7 @@ from rollyard.model.network import Network
 from rollyard.records import Trace
 from rollyard.tree import TokenTree
 
-_LOGITS_AT_ONCE = 1 << 24
+_LOGITS_AT_ONCE = 1 << 22
 
 
 def inputs(trace: Trace) -> list[int]:
@@ -58,10 +58,11 @@ class Forest:
         targets = torch.tensor(self._targets, device=device)
 
         def pick(states: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-            return (network.logits(states) / temperature).log_softmax(-1)[rows, targets]
+            logits = network.logits(states)
+            return (logits if temperature == 1 else logits / temperature).log_softmax(-1)[rows, targets]
 
         # Logits dwarf the other activations, so when there are many, each chunk's are made again for the backward pass.
-        size = max(1, _LOGITS_AT_ONCE // network.model.config.get_text_config().vocab_size)
+        size = max(128, _LOGITS_AT_ONCE // network.model.config.get_text_config().vocab_size)
         if len(nodes) <= size:
             return pick(states[nodes], rows, targets)
         logprobs = states.new_zeros(len(targets), dtype=torch.float32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,7 @@ class LocalTrainer:
             if base_logprobs is not None:
                 penalty = kl_penalty(terms.logprobs, base_logprobs) / tokens
                 share, kl = share + settings.kl_coefficient * penalty, kl + penalty.item()
-            share.backward()  # type: ignore[no-untyped-call]
+            share.backward()
             loss, computed = loss + share.item(), computed + len(forest.tokens)
             gaps.append(_gap(terms))
         return Update(
@@ -89,7 +90,7 @@ class LocalTrainer:
             )
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return Update(**vars(update) | {"grad_norm": norm.item()})
+        return replace(update, grad_norm=norm.item())
 
     @torch.no_grad()
     def _logprob_gap(self, batch: Sequence[Lesson]) -> float | None:

@@ -74,7 +74,8 @@ class Layout:
             self._written += 1  # layers always come in the same order
             rows = self.cache.write(self._written, self.nodes, rows)
         # One gather and a split, since the backward pass of each gather fills a tensor the size of its source.
-        return rows.index_select(0, self._keys).transpose(0, 1).split([len(tile.nodes) for tile in self.tiles], dim=1)
+        gathered = rows.index_select(0, self._keys).transpose(0, 1)
+        return torch.split(gathered, [len(tile.nodes) for tile in self.tiles], dim=1)
 
     def masks(self, rule: _Rule | None, dtype: torch.dtype) -> list[Tensor]:
         """Each tile's additive mask, made once for all the layers that follow the rule."""

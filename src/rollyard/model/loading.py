@@ -56,7 +56,7 @@ def load(settings: Settings, worker: Worker | None = None, *, trainable: bool) -
 
     torch.manual_seed(settings.seed)
     network = Network(
-        model.to(device),
+        model.to(device).requires_grad_(trainable),
         lora_rank=settings.lora_rank if trainable else 0,
         autocast=dtype if mixed else None,
         worker=worker,

@@ -11,14 +11,17 @@ import peft
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollyard.concurrency import Worker
-from rollyard.errors import one_line
+from rollyard.errors import InputError, one_line
 from rollyard.model.attention import IMPLEMENTATION, Cache, Layout
+from rollyard.model.linear import accelerate
 from rollyard.tree import TokenTree
 
 LORA_ALPHA = 32  # held fixed, so that the best learning rate hardly depends on the rank
+_PROBE = [[5, 6, 7, 8, 9, 10], [5, 6, 11, 12, 13, 14], [15, 16, 17, 18, 19, 20]]
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -38,17 +41,20 @@ class Network:
         """The thread for all of this model's computation."""
         self._autocast = autocast
         self._on_update: list[Callable[[], None]] = []
-        self._head = _without_body(model)
+        self._body, self._head = _halves(model)
         self.bytes_per_node = 0
         """What a cache takes for each token."""
-        self.why_flat = self._try_tree()
-        """Why the model cannot take a tree, or None if it can."""
+        with torch.no_grad():
+            self._check_halves()
+            self.why_flat = self._try_tree()
+            """Why the model cannot take a tree, or None if it can."""
         self.adapter: Any = None
         if lora_rank:
             config = peft.LoraConfig(
                 r=lora_rank, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
             )
             self.adapter = peft.get_peft_model(model, config).eval()
+        accelerate(model)
 
     def tree_states(self, tokens: Sequence[int], layout: Layout) -> Tensor:
         """Hidden states (tokens, width) of a layout's new nodes."""
@@ -56,13 +62,13 @@ class Network:
         with self._precision():
             # Without a padding mask, transformers would take each jump in position for the start of a new sequence.
             inputs = {"attention_mask": torch.ones_like(ids), "position_ids": layout.positions[None]}
-            states: Tensor = self.model.base_model(input_ids=ids, **inputs, use_cache=False, layout=layout)[0]
+            states: Tensor = self._body(input_ids=ids, **inputs, use_cache=False, layout=layout)[0]
         return states[0]
 
     def flat_states(self, ids: Tensor, *, cache: Any = None, use_cache: bool = False) -> tuple[Tensor, Any]:
         """Hidden states (rows, tokens, width) by the model's stock attention, and the model's own kind of cache."""
         with self._precision():
-            output = self.model.base_model(input_ids=ids, cache=cache, use_cache=use_cache)
+            output = self._body(input_ids=ids, cache=cache, use_cache=use_cache)
         return output[0], output.get("cache")
 
     def logits(self, states: Tensor) -> Tensor:
@@ -97,7 +103,7 @@ class Network:
     def frozen_copy(self) -> "Network":
         twin = copy.copy(self)
         twin.model = copy.deepcopy(self.model).requires_grad_(False)
-        twin._head = _without_body(twin.model)
+        twin._body, twin._head = _halves(twin.model)
         return twin
 
     def save(self, folder: Path) -> None:
@@ -106,31 +112,42 @@ class Network:
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, dtype=self._autocast, enabled=self._autocast is not None)
 
+    def _check_halves(self) -> None:
+        try:
+            states, _ = self.flat_states(torch.tensor(_PROBE, device=self.device))
+            fault = None if self._agrees(self.logits(states.flatten(0, 1))) else "the logits differ"
+        except Exception as error:  # model code that was not written for this can fail in any way
+            fault = one_line(error)
+        if fault:
+            raise InputError(f"{type(self.model).__name__} is not supported: its head cannot be run apart ({fault})")
+
     def _try_tree(self) -> str | None:
         """Switch to tree attention if a small tree then gives what the stock model gives for its branches."""
         others = set(getattr(self.model.config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_LAYERS
         if others or any(isinstance(module, torch.nn.Conv1d) for module in self.model.modules()):
             return f"it has {' and '.join(sorted(others)) or 'recurrent'} layers"
-        sequences = [[5, 6, 7, 8, 9, 10], [5, 6, 11, 12, 13, 14], [15, 16, 17, 18, 19, 20]]
-        tree, cache, stock = TokenTree(), Cache(18), self.model.config._attn_implementation
-        chains = [tree.insert([], tokens) for tokens in sequences]
-        tokens = [token for sequence, chain in zip(sequences, chains, strict=True) for token in sequence[chain.start :]]
-        with torch.no_grad(), self._precision():
-            expected = self.model(input_ids=torch.tensor(sequences, device=self.device), use_cache=False).logits.float()
-            try:
-                self.model.set_attn_implementation(IMPLEMENTATION)
-                states = self.tree_states(tokens, Layout(chains, self.device, cache))
-                found = self.logits(states)[torch.tensor([chain.path for chain in chains], device=self.device)]
-                tolerance = 1e-3 if (self._autocast or self.model.dtype) == torch.float32 else 0.1
-                agrees = cache.tables and (found - expected).norm() <= tolerance * expected.norm()
-                reason = None if agrees else "its layers do not go through transformers' attention interface"
-            except Exception as error:  # model code that was not written for this can fail in any way
-                reason = f"its code does not take a custom attention ({one_line(error)})"
-        if reason:
+        tree, cache, stock = TokenTree(), Cache(sum(map(len, _PROBE))), self.model.config._attn_implementation
+        chains = [tree.insert([], tokens) for tokens in _PROBE]
+        tokens = [token for sequence, chain in zip(_PROBE, chains, strict=True) for token in sequence[chain.start :]]
+        try:
+            self.model.set_attn_implementation(IMPLEMENTATION)
+            states = self.tree_states(tokens, Layout(chains, self.device, cache))
+        except Exception as error:
+            return f"its code does not take a custom attention ({one_line(error)})"
+        finally:
             self.model.set_attn_implementation(stock)
-        else:
-            self.bytes_per_node = states[0].nbytes + sum(table[0].nbytes for table in cache.tables.values())
-        return reason
+        if not (cache.tables and self._agrees(self.logits(states[[node for path, _ in chains for node in path]]))):
+            return "its layers do not all go through transformers' attention interface"
+        self.model.set_attn_implementation(IMPLEMENTATION)
+        self.bytes_per_node = states[0].nbytes + sum(table[0].nbytes for table in cache.tables.values())
+        return None
+
+    def _agrees(self, logits: Tensor) -> bool:
+        """Whether these are the stock model's logits for the probe."""
+        with self._precision():
+            stock = self.model(input_ids=torch.tensor(_PROBE, device=self.device), use_cache=False).logits.flatten(0, 1)
+        tolerance = 1e-3 if (self._autocast or self.model.dtype) == torch.float32 else 0.1
+        return bool((logits - stock).norm() <= tolerance * stock.float().norm())
 
 
 class _Output(tuple[Tensor]):
@@ -149,11 +166,12 @@ class _Identity(torch.nn.Module):
         return self
 
 
-def _without_body(model: Any) -> Any:
-    """A view of the model that takes hidden states as input.
+def _halves(model: Any) -> tuple[Any, Any]:
+    """The model's body, and a view of the model that takes hidden states as input.
 
     Calling the output layer directly would miss what some models do around it, such as scaling or capping logits.
     """
+    body = next((part for part in model.children() if isinstance(part, PreTrainedModel)), None)
     head = copy.copy(model)
-    head._modules = {name: _Identity() if part is model.base_model else part for name, part in model._modules.items()}
-    return head
+    head._modules = {name: _Identity() if part is body else part for name, part in model._modules.items()}
+    return body, head

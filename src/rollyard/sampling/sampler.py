@@ -28,10 +28,10 @@ class LocalSampler:
 
     async def sample(self, request: SampleRequest) -> Sample:
         stream = Stream(request)
-        future = self._waiting[stream] = asyncio.get_running_loop().create_future()
+        self._waiting[stream] = asyncio.get_running_loop().create_future()
         if not self._driver or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
-        return await future
+        return await self._waiting[stream]
 
     async def _drive(self) -> None:
         """Requests join and leave between forward passes, while no other thread is looking at the streams."""

@@ -1,0 +1,152 @@
+"""Evaluation against a server on loopback that speaks OpenAI's chat completions."""
+
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+
+import httpx
+import pytest
+
+import rollyard
+from rollyard import Environment, Limits, RollyardError
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def serve(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                status, body = answer(request | {"path": self.path, "key": self.headers["Authorization"]})
+                self.send_response(status)
+                self.send_header("Retry-After", "0")
+                self.end_headers()
+                self.wfile.write(json.dumps(body).encode())
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(type("Server", (ThreadingHTTPServer,), {"request_queue_size": 128})(("127.0.0.1", 0), Handler))
+        threading.Thread(target=servers[-1].serve_forever, args=[0.01]).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}/v1"
+
+    yield serve
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def completion(message, finish_reason="stop"):
+    usage = {"prompt_tokens": 20, "completion_tokens": 5}
+    return 200, {
+        "choices": [{"message": {"role": "assistant", **message}, "finish_reason": finish_reason}],
+        "usage": usage,
+    }
+
+
+def uses_the_tool(request):
+    asked, last = request["messages"][-2:] if len(request["messages"]) > 1 else (None, request["messages"][0])
+    if last["role"] == "tool":
+        assert last["tool_call_id"] == asked["tool_calls"][0]["id"]
+        return completion({"content": f"<think>So.</think>{last['content']}"})
+    function = {"name": request["tools"][0]["function"]["name"], "arguments": json.dumps({"n": int(last["content"])})}
+    return completion(
+        {"content": None, "tool_calls": [{"id": "x", "type": "function", "function": function}]}, "tool_calls"
+    )
+
+
+def double(n: int) -> int:
+    """Double it."""
+    return 2 * n
+
+
+def correct(episode):
+    return int(episode.reply or 0) == 2 * int(episode.task["prompt"])
+
+
+def env(**options):
+    return Environment(
+        **{"tasks": [{"prompt": str(n)} for n in range(1, 10)], "tools": [double], "rewards": [correct]} | options
+    )
+
+
+def test_a_tool_round_goes_through_the_server(serve, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "secret")
+    seen = []
+    url = serve(lambda request: seen.append(request) or uses_the_tool(request))
+    report = rollyard.evaluate(
+        env(), base_url=url, model="m", api_key_env="MY_KEY", num_tasks=3, group_size=2, sampling={"max_tokens": 9}
+    )
+    assert (report.episodes, report.reward, report.outcomes, report.tools["double"].calls) == (
+        6,
+        1,
+        {"completed": 6},
+        6,
+    )
+    assert {(r["path"], r["key"], r["model"], r["max_tokens"]) for r in seen} == {
+        ("/v1/chat/completions", "Bearer secret", "m", 9)
+    }
+
+
+def test_passing_failures_are_retried(serve):
+    statuses = iter([429, 503, 500])
+    url = serve(lambda request: (status, {}) if (status := next(statuses, None)) else uses_the_tool(request))
+    assert rollyard.evaluate(env(), base_url=url, num_tasks=1).reward == 1
+
+
+def test_a_task_that_the_server_keeps_failing_is_dropped_not_scored(serve):
+    url = serve(lambda request: (500, {}) if request["messages"][0]["content"] == "3" else uses_the_tool(request))
+    report = rollyard.evaluate(env(), base_url=url)
+    assert (report.dropped, report.reward, report.outcomes) == (1, 1, {"completed": 8, "environment_failure": 1})
+
+
+def test_a_judge_that_answers_429_on_a_third_of_calls_drops_those_episodes(serve):
+    calls = count()
+    judge_url = serve(lambda request: (429, {}) if next(calls) % 3 == 0 else (200, 1))
+
+    def judged(episode):
+        return httpx.post(judge_url, json={}).raise_for_status().json()
+
+    report = rollyard.evaluate(env(rewards=[judged]), base_url=serve(uses_the_tool))
+    assert (report.dropped, report.reward, report.rewards) == (3, 1, {"judged": 1})
+    assert ["429" in cause for cause in report.errors] == [True]
+
+
+@pytest.mark.parametrize(
+    ("answer", "limits", "outcome"),
+    [
+        (lambda request: completion({"content": "2"}, "length"), Limits(), "token_limit"),
+        (uses_the_tool, Limits(sampled_tokens=5), "token_limit"),
+        (uses_the_tool, Limits(tokens=20), "environment_failure"),
+        (
+            lambda r: (400, "maximum context length is 9") if r["messages"][1:] else uses_the_tool(r),
+            Limits(),
+            "token_limit",
+        ),
+        (lambda request: (200, {"choices": []}), Limits(), "environment_failure"),
+    ],
+)
+def test_limits_and_faults_get_their_outcomes(serve, answer, limits, outcome):
+    assert rollyard.evaluate(env(limits=limits), base_url=serve(answer), num_tasks=1).outcomes == {outcome: 1}
+
+
+def test_a_server_that_wants_the_newer_name_for_the_cap_gets_it(serve):
+    refusal = 400, {"error": {"message": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."}}
+    url = serve(lambda request: uses_the_tool(request) if request.get("max_completion_tokens") == 9 else refusal)
+    assert rollyard.evaluate(env(), base_url=url, sampling={"max_tokens": 9}).reward == 1
+
+
+def test_a_wrong_key_stops_the_evaluation(serve):
+    with pytest.raises(RollyardError, match=r"answered 401.*the key"):
+        rollyard.evaluate(env(), base_url=serve(lambda request: (401, {})))
+
+
+def test_a_server_that_is_not_there_stops_the_evaluation():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(RollyardError, match="is the server running"):
+            rollyard.evaluate(env(), base_url=f"http://127.0.0.1:{reserved.getsockname()[1]}/v1", num_tasks=1)

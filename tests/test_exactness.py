@@ -1,0 +1,335 @@
+"""The tree gives what a plain flat pass of the stock model gives."""
+
+import copy
+import math
+from collections import Counter
+from functools import cache
+from itertools import product
+
+import peft
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollyard.config import Settings
+from rollyard.errors import RollyardError
+from rollyard.learning import scoring
+from rollyard.learning.scoring import Forest
+from rollyard.learning.trainer import LocalTrainer
+from rollyard.model import attention
+from rollyard.model.network import LORA_ALPHA, Network
+from rollyard.records import Lesson, SampleRequest, Trace
+from rollyard.sampling.flat_decoder import FlatDecoder
+from rollyard.sampling.streams import Stream
+from rollyard.sampling.tree_decoder import TreeDecoder
+from rollyard.tree import TokenTree
+
+TREE = ["llama", "qwen3", "mistral", "qwen2", "gemma2", "granite", "gpt_oss", "llama4_text", "gpt2"]
+FLAT = ["mamba", "lfm2", "qwen3_5_text", "bloom"]
+LOSSES = ["importance_sampling", "ppo", "cispo", "gspo"]
+
+
+def pair(architecture, rank=0, **changes):
+    """Our network, and a stock twin with the same weights that runs none of our code."""
+    stock = tiny.model(architecture, **changes)
+    network = Network(copy.deepcopy(stock), lora_rank=rank)
+    if rank:
+        for name, parameter in network.model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.02)
+        config = peft.LoraConfig(r=rank, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+        stock = peft.get_peft_model(stock, config).eval()
+        stock.load_state_dict(network.adapter.state_dict())
+    return network, stock
+
+
+shared_pair = cache(pair)
+
+
+def gradient(model):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    flat = torch.cat([(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for each in trained])
+    model.zero_grad()
+    return flat
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@st.composite
+def episodes(draw):
+    """Turns over so few token values that they share prefixes, repeat each other, and branch off anywhere."""
+    tokens = st.lists(st.integers(3, 5), min_size=1, max_size=5)
+    batch, history = [], [[]]
+    for _ in range(draw(st.integers(1, 5))):
+        turns = []
+        for _ in range(draw(st.integers(1, 3))):
+            earlier = draw(st.sampled_from(history))
+            keep = draw(st.just(len(earlier)) | st.integers(0, len(earlier)))
+            context = earlier[:keep] if keep and draw(st.booleans()) else earlier[:keep] + draw(tokens)
+            turns.append((context, draw(tokens)))
+            history.append(turns[-1][0] + turns[-1][1])
+        batch.append((turns, draw(st.sampled_from([-1.5, -0.25, 0, 0.5, 1]))))
+    return batch
+
+
+def lessons_of(batch, stock, temperature=1.0, noise=0.0):
+    """With noise on the sampled log-probabilities, ratios fall on both sides of the clip range."""
+    torch.manual_seed(1)
+    lessons = []
+    for turns, advantage in batch:
+        traces, shift = [], noise * torch.randn(())
+        for context, sampled in turns:
+            logprobs = tiny.flat_logprobs(stock, context, sampled, temperature).detach()
+            traces.append(Trace(context, sampled, (logprobs + shift + noise * torch.randn(len(sampled))).tolist()))
+        lessons.append(Lesson(traces, advantage))
+    return lessons
+
+
+def formula(lessons, stock, config, base=None):
+    """Each loss as its paper writes it, a token at a time."""
+    low, high = 1 - config.clip[0], 1 + config.clip[1]
+    terms, penalties, ratios = [], [], []
+    for lesson in lessons:
+        score = lambda model, lesson=lesson: torch.cat(  # noqa: E731
+            [tiny.flat_logprobs(model, t.context, t.sampled, config.sampling.temperature) for t in lesson.traces]
+        )
+        new, old, advantage = (
+            score(stock),
+            torch.tensor([p for t in lesson.traces for p in t.logprobs]),
+            lesson.advantage,
+        )
+        if base:
+            quotient = torch.exp(score(base).detach() - new)
+            penalties += quotient - quotient.log() - 1
+        if config.loss == "gspo":
+            ratios.append(torch.exp(new - old).prod() ** (1 / len(new)))
+            terms.append(min(ratios[-1] * advantage, ratios[-1].clamp(low, high) * advantage))
+            continue
+        for logprob, ratio in zip(new, torch.exp(new - old), strict=True):
+            ratios.append(ratio)
+            terms.append(
+                {
+                    "importance_sampling": ratio * advantage,
+                    "ppo": min(ratio * advantage, ratio.clamp(low, high) * advantage),
+                    "cispo": min(max(ratio.item(), low), high) * advantage * logprob,
+                }[config.loss]
+            )
+    penalty = config.kl_coefficient * sum(penalties) / len(penalties) if base else 0
+    return -sum(terms) / len(terms) + penalty, torch.stack(ratios)
+
+
+@pytest.mark.parametrize("architecture", TREE + FLAT)
+def test_a_model_takes_the_tree_exactly_when_it_can(architecture):
+    assert (shared_pair(architecture)[0].why_flat is None) == (architecture in TREE)
+
+
+@pytest.mark.parametrize("architecture", TREE + FLAT)
+@settings(max_examples=15)
+@given(batch=episodes(), budget=st.sampled_from([1, 12, 1000]), tile=st.sampled_from([2, 5, 256]))
+def test_logprobs_and_gradients_equal_the_flat_ones(architecture, batch, budget, tile):
+    network, stock = shared_pair(architecture)
+    config = Settings(micro_batch_tokens=budget, sampling={"temperature": 0.7})
+    lessons = lessons_of(batch, stock, 0.7)
+    traces = [trace for lesson in lessons for trace in lesson.traces]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(attention._MOST_QUERIES, "cpu", tile)
+        found = Forest(traces, flat=architecture in FLAT).logprobs(network, 0.7)
+        LocalTrainer(network, config).backward(lessons)
+    close(found, torch.tensor([logprob for trace in traces for logprob in trace.logprobs]))
+    formula(lessons, stock, config)[0].backward()
+    close(gradient(network.model), gradient(stock))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(("architecture", "rank"), [("qwen2", 4), ("llama", 0)])
+@settings(max_examples=15)
+@given(batch=episodes(), budget=st.sampled_from([6, 1000]), kl=st.sampled_from([0, 0.3]))
+def test_each_loss_and_its_gradient_equal_the_formula(loss, architecture, rank, batch, budget, kl):
+    network, stock = pair(architecture, rank)
+    config = Settings(loss=loss, micro_batch_tokens=budget, kl_coefficient=kl)
+    trainer = LocalTrainer(network, config)
+    if not rank:  # move away from the base, which the trainer has to remember
+        for model in (network.model, stock):
+            model.model.norm.weight.data *= 1.2
+    lessons = lessons_of(batch, stock, noise=0.4)
+    update = trainer.backward(lessons)
+    expected, _ = formula(lessons, stock, config, tiny.model(architecture) if kl else None)
+    expected.backward()
+    assert update.loss == pytest.approx(expected.item(), abs=1e-4)
+    close(gradient(network.model), gradient(stock))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(("ratio", "advantage"), list(product([0.5, 0.9, 1.25, 2.0], [-1, 1])))
+def test_clipping_stops_the_gradient_only_where_the_loss_says(loss, ratio, advantage):
+    network, stock = shared_pair("llama")
+    logprob = tiny.flat_logprobs(stock, [3, 4], [5])
+    LocalTrainer(network, Settings(loss=loss)).backward(
+        [Lesson([Trace([3, 4], [5], [logprob.item() - math.log(ratio)])], advantage)]
+    )
+    gone_too_far = (ratio, advantage) in [(0.5, -1), (2.0, 1)]
+    weight = {"importance_sampling": ratio, "cispo": min(max(ratio, 0.8), 1.28)}.get(loss, 0 if gone_too_far else ratio)
+    (-weight * advantage * logprob).sum().backward()
+    close(gradient(network.model), gradient(stock))
+
+
+def test_logits_taken_in_chunks_give_the_same_gradient(monkeypatch):
+    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 1)
+    network, stock = shared_pair("qwen2", 4)
+    torch.manual_seed(0)
+    lessons = lessons_of([([([3, 4], torch.randint(32, (100,)).tolist())], sign) for sign in (1, -1, 0.5)], stock)
+    LocalTrainer(network, Settings()).backward(lessons)
+    formula(lessons, stock, Settings())[0].backward()
+    close(gradient(network.model), gradient(stock))
+
+
+def test_only_distinct_tokens_that_lead_to_a_loss_are_computed(monkeypatch):
+    network, stock = pair("llama")
+    prompt, logit_rows, logits = [9] * 50, [], network.logits
+    monkeypatch.setattr(network, "logits", lambda states: logit_rows.append(len(states)) or logits(states))
+    batch = [
+        ([(prompt, [3, 4, 5])], 1),
+        ([(prompt, [3, 4, 5])], 1),
+        ([(prompt, [3, 6, 7])], -2),
+        ([(prompt, [8, 8])], 0),
+    ]
+    update = LocalTrainer(network, Settings()).backward(lessons_of(batch, stock))
+    assert (update.computed_tokens, update.flat_tokens, update.trained_tokens, logit_rows) == (53, 156, 11, [4])
+
+
+def test_masks_grow_in_proportion_to_the_batch():
+    def mask_entries(groups):
+        tree = TokenTree()
+        rows = [[group] * 40 + [member] * 60 for group in range(groups) for member in range(100, 108)]
+        layout = attention.Layout([tree.insert([], row) for row in rows], torch.device("cpu"))
+        return sum(mask.numel() for mask in layout.masks(None, torch.float32))
+
+    assert mask_entries(40) <= 10.5 * mask_entries(4)
+
+
+def decode(decoder, requests, *, stagger=0):
+    """Run requests to their ends, a new one joining after every `stagger` passes."""
+    streams, passes = [Stream(request) for request in requests], 0
+    while not all(stream.done for stream in streams):
+        arrived = streams[: passes // stagger + 1] if stagger else streams
+        if waiting := [stream for stream in arrived if not stream.done]:
+            decoder.advance(waiting)
+        passes += 1
+    return [stream.sample() for stream in streams]
+
+
+def flat_draw(stock, request):
+    """What a request draws from the stock model by itself, by the same random numbers."""
+    stream = Stream(request)
+    while not stream.done:
+        logits = stock(input_ids=torch.tensor([stream.tokens]), use_cache=False).logits[0, -1].detach()
+        logprobs = (logits / request.temperature).log_softmax(-1)
+        stream.tokens.append(int((logprobs.double().exp().cumsum(0) <= stream.rng.random()).sum()))
+        stream.logprobs.append(logprobs[stream.tokens[-1]].item())
+    return stream.sample()
+
+
+requests = st.builds(
+    SampleRequest,
+    prompt=st.lists(st.integers(3, 4), min_size=1, max_size=9),
+    max_tokens=st.integers(1, 7),
+    stop=st.just(frozenset({0, 1, 2})),
+    temperature=st.sampled_from([1.0, 0.6, 0.1]),
+    seed=st.integers(0, 1000),
+)
+
+
+@pytest.mark.parametrize("architecture", TREE + FLAT)
+@settings(max_examples=12)
+@given(
+    st.lists(requests, min_size=1, max_size=8), st.integers(0, 3), st.sampled_from([20, 500]), st.sampled_from([3, 64])
+)
+def test_decoding_together_draws_what_each_would_draw_alone(architecture, requests, stagger, capacity, per_pass):
+    network, stock = shared_pair(architecture)
+    decoder = (
+        FlatDecoder(network) if network.why_flat else TreeDecoder(network, capacity=capacity, tokens_per_pass=per_pass)
+    )
+    for request, found in zip(requests, decode(decoder, requests, stagger=stagger), strict=True):
+        expected = flat_draw(stock, request)
+        assert found.tokens == expected.tokens
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize(("architecture", "temperature"), [("llama", 1.0), ("qwen3", 0.6), ("mistral", 1.0)])
+def test_episodes_that_share_a_path_still_draw_from_the_flat_distribution(architecture, temperature):
+    network, stock = pair(architecture, vocab_size=24)
+    prompt, count = [3, 4, 5, 6, 7], 6000
+    samples = decode(
+        TreeDecoder(network), [SampleRequest(prompt, 2, frozenset(), temperature, seed) for seed in range(count)]
+    )
+    seen = Counter(tuple(sample.tokens) for sample in samples)
+    expected = {
+        two: count * tiny.flat_logprobs(stock, prompt, two, temperature).sum().exp().item()
+        for two in product(range(24), repeat=2)
+    }
+    cells = [(seen[two], mean) for two, mean in expected.items() if mean >= 5]
+    cells.append((count - sum(found for found, _ in cells), count - sum(mean for _, mean in cells)))
+    chi_square, freedom = sum((found - mean) ** 2 / mean for found, mean in cells), len(cells) - 1
+    assert freedom > 50
+    assert abs(chi_square - freedom) < 4 * math.sqrt(2 * freedom)
+
+
+@pytest.mark.parametrize("stagger", [0, 2])
+def test_the_sampler_computes_each_distinct_prefix_once(stagger):
+    decoder = TreeDecoder(shared_pair("llama")[0])
+    asked = [SampleRequest([7] * 20 + [task], 6, temperature=0.3, seed=seed) for task in (3, 4) for seed in range(8)]
+    rows = [
+        [*request.prompt, *sample.tokens]
+        for request, sample in zip(asked, decode(decoder, asked, stagger=stagger), strict=True)
+    ]
+    distinct = {tuple(row[:end]) for row in rows for end in range(1, len(row))}
+    assert decoder.computed_tokens == len(distinct) < 22 + 16 * 5
+
+
+def test_a_context_that_the_cache_cannot_hold_is_refused():
+    with pytest.raises(RollyardError, match=r"lower limits\.tokens"):
+        decode(TreeDecoder(shared_pair("llama")[0], capacity=10), [SampleRequest([3] * 8, 8)])
+
+
+def test_temperature_zero_takes_the_likeliest_token():
+    network, stock = shared_pair("llama")
+    [sample] = decode(TreeDecoder(network), [SampleRequest([3, 4], 1, temperature=0)])
+    assert sample.tokens == [stock(torch.tensor([[3, 4]])).logits[0, -1].argmax().item()]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+async def test_before_any_update_the_ratio_is_one(temperature):
+    network, _ = pair("qwen3", 4)
+    asked = [SampleRequest([3, 4, 5], 8, temperature=temperature, seed=seed) for seed in range(6)]
+    lessons = [Lesson([Trace([3, 4, 5], *vars(sample).values())], 1) for sample in decode(TreeDecoder(network), asked)]
+    update = await LocalTrainer(network, Settings(sampling={"temperature": temperature})).update(lessons)
+    assert update.logprob_gap < 1e-5
+    assert update.loss == pytest.approx(-1, abs=1e-5)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("architecture", "decoder"), [("llama", TreeDecoder), ("lfm2", FlatDecoder)])
+async def test_no_cache_outlives_its_weights(architecture, decoder):
+    network, stock = pair(architecture, 4)
+    used, request = decoder(network), SampleRequest([3, 4, 5], 6, seed=1)
+    [before] = decode(used, [request])
+    await LocalTrainer(network, Settings(learning_rate=0.01)).update(
+        [Lesson([Trace([3, 4, 5], *vars(before).values())], 1)]
+    )
+    stock.load_state_dict(network.adapter.state_dict())
+    [after] = decode(used, [request])
+    assert after.logprobs == pytest.approx(flat_draw(stock, request).logprobs, abs=1e-4)
+    assert after.logprobs != pytest.approx(before.logprobs, abs=1e-2)
+
+
+@pytest.mark.anyio
+async def test_a_gradient_that_is_not_finite_is_not_applied():
+    network, stock = pair("llama")
+    with pytest.raises(RollyardError, match="not finite"):
+        await LocalTrainer(network, Settings()).update([Lesson([Trace([3], [4], [-500.0])], 1)])
+    assert all(map(torch.equal, network.model.parameters(), stock.parameters()))

@@ -1,0 +1,134 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from scripted import Script, Table
+
+from rollyard import Environment, Limits, Reward
+from rollyard.errors import InputError
+
+pytestmark = pytest.mark.anyio
+
+ROWS = [{"prompt": 'Say "a, b"; then\nstop.', "answer": "007"}, {"prompt": "Café?", "answer": "1,5"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'prompt,answer\n"Say ""a, b""; then\nstop.",007\nCafé?,"1,5"\n'
+SEMICOLONS = 'prompt;answer\n"Say ""a, b""; then\nstop.";007\nCafé?;1,5\n'
+
+
+async def read(source, fields=("prompt", "answer"), **options):
+    """The tasks as an author's code gets them."""
+    seen = []
+    watch = Reward(lambda episode: seen.append({field: episode.task[field] for field in fields}) or 0)
+    async with Table(Environment(source, rewards=[watch], **options), num_tasks=2) as table:
+        for task in range(table.tasks.size):
+            await table.play(Script("Hi."), task)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.jsonl", LINES),
+        ("t.JSONL", "\ufeff\r\n" + LINES.replace("\n", "\r\n\r\n")),
+        ("t.jsonl", LINES.replace('"prompt"', '"Prompt"')),
+        ("t.jsonl.gz", LINES),
+        ("t.json", json.dumps(ROWS, indent=2)),
+        ("t.json", LINES),
+        ("t.csv", CSV),
+        ("t.csv.gz", CSV),
+        ("t.csv", "\ufeff" + CSV.replace("\n", "\r\n")),
+        ("t.csv", SEMICOLONS),
+        ("t.csv", "sep=;\n" + SEMICOLONS),
+        ("t.csv", CSV.replace("prompt,answer", "Prompt , ANSWER")),
+        ("t.csv", "Sums, second draft\n\n" + CSV + ",\n\n"),
+        ("t.csv", "My tasks;\n;\n" + SEMICOLONS),
+        ("t.csv", CSV.replace("answer", "answer,,").replace("007", "007,,")),
+        ("t.tsv", 'prompt\tanswer\n"Say ""a, b""; then\nstop."\t007\nCafé?\t1,5\n'),
+    ],
+)
+async def test_a_file_as_people_save_it_gives_the_same_tasks(tmp_path, name, text):
+    path = tmp_path / "à dossier" / name
+    path.parent.mkdir()
+    path.write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    assert await read(path) == ROWS
+
+
+async def test_parquet_a_dataset_and_a_function(tmp_path):
+    from datasets import Dataset
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "t.parquet")
+    for source in (tmp_path / "t.parquet", Dataset.from_list(ROWS), lambda index: ROWS[index]):
+        assert await read(source) == ROWS
+
+
+async def test_a_single_column_may_hold_any_separator(tmp_path):
+    (tmp_path / "t.csv").write_text("prompt\nOne, two\nThree, four\n")
+    assert await read(tmp_path / "t.csv", ["prompt"]) == [{"prompt": "One, two"}, {"prompt": "Three, four"}]
+
+
+async def test_a_table_for_a_world_needs_no_prompt(tmp_path):
+    (tmp_path / "t.csv").write_text("Games\nlow;high\n1,5;9\n2;8\n")
+    world = type("World", (), {"reset": lambda self, episode: "Go."})
+    assert await read(tmp_path / "t.csv", ["low"], world=world) == [{"low": "1,5"}, {"low": "2"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.jsonl", LINES + '\n{"question": "x"}', r't\.jsonl line 4: no "prompt" field \(found "question"\)'),
+        ("t.jsonl", LINES + '{"prompt": ', "line 3: not valid JSON"),
+        ("t.jsonl", "[" * 100_000, "line 1: not valid JSON"),
+        ("t.jsonl", '"text"', "line 1: a task must be an object"),
+        ("t.jsonl", '{"prompt": " "}', 'line 1: "prompt" is empty'),
+        ("t.jsonl", '{"prompt": 3}', 'line 1: "prompt" must be text or a list'),
+        ("t.jsonl", '{"prompt": [{"from": "human"}]}', 'message 1: needs a "role"'),
+        ("t.jsonl", "\n\n", "holds no tasks"),
+        ("t.jsonl", LINES.encode("utf-16"), "not UTF-8"),
+        ("t.jsonl.gz", LINES, "cannot be read"),
+        ("t.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),
+        ("t.jsonl.gz", gzip.compress(LINES.encode())[:10] + b"\xff" * 40, "cannot be read"),
+        ("t.jsonl", None, "No such file"),
+        ("t.json", '{"tasks": []}', "must hold a list"),
+        ("t.json", '[\n{"prompt": "a"},\n]', "line 3: not valid JSON"),
+        ("t.csv", CSV + "One, two,3\n", "line 5: 3 values under 2 column names"),
+        ("t.csv", CSV + "Total\n", "line 5: 1 values under 2 column names"),
+        ("t.csv", CSV + '"open,1\nmore,2\n', "line 5: the quotes do not match"),
+        ("t.csv", "prompt,a,A\nx,1,2\n", 'two columns are named "a"'),
+        ("t.csv", "question;answer\nx;1\n", r'line 2: no "prompt" field \(found "question", "answer"\)'),
+        ("t.csv", "prompt,answer\n", "holds no tasks"),
+        ("t.parquet", "junk", "not a readable Parquet file"),
+        ("t.xlsx", "junk", r"must be in a \.jsonl"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_broken_file_is_named_with_its_line(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    with pytest.raises(InputError, match=message):
+        Environment(tmp_path / name, rewards=[len])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: {"rewards": len}, "must be a list"),
+        (lambda: {"rewards": []}, "nothing gives a reward"),
+        (lambda: {"rewards": [len, len]}, 'name "len" is taken'),
+        (lambda: {"rewards": [Reward(len, name="world")]}, 'name "world" is taken'),
+        (lambda: {"rewards": [Reward(len, float("nan"))]}, "weight must be a finite number"),
+        (lambda: {"rewards": [lambda prompt, completion: 1]}, "must take one argument"),
+        (lambda: {"world": object()}, "must be a class"),
+        (lambda: {"limits": Limits(turns=0)}, "turns must be a whole number above 0"),
+        (
+            lambda: {"examples": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]},
+            "a tool call needs",
+        ),
+        (lambda: {"tasks": {"prompt": "x"}}, "must be a path, a list of dicts or a function"),
+        (lambda: {"eval_tasks": [{}]}, r'eval_tasks\[0\]: no "prompt"'),
+    ],
+)
+def test_an_environment_that_cannot_work_is_refused_when_it_is_made(make, message):
+    with pytest.raises(InputError, match=message):
+        Environment(**{"tasks": ROWS, "rewards": [len]} | make())

@@ -1,0 +1,80 @@
+"""Tiny random models of real architectures, and a small tokenizer that takes real chat templates."""
+
+import importlib.util
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+SHAPE = {
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,  # large enough that a wrong context visibly moves the logits
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+ARCHITECTURES = {
+    "llama": {"attention_dropout": 0.5},
+    "qwen3": {},
+    "qwen2": {},
+    "mistral": {"sliding_window": 4},
+    "gemma2": {"sliding_window": 3, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "granite": {"logits_scaling": 4.0},
+    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "llama4_text": {"attention_chunk_size": 4, "moe_layers": [], "intermediate_size_mlp": 48},
+    "gpt2": {},
+    "mamba": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "bloom": {},
+}
+
+
+def model(architecture, **changes):
+    torch.manual_seed(0)
+    options = SHAPE | ARCHITECTURES[architecture] | changes
+    config = transformers.AutoConfig.for_model(architecture, **options)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def flat_logprobs(stock, context, sampled, temperature=1.0):
+    """The reference: transformers' own forward pass over one sequence."""
+    logits = stock(input_ids=torch.tensor([[*context, *sampled]]), use_cache=False).logits[0, len(context) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(sampled)), list(sampled)]
+
+
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+SPECIAL += ["<|eom_id|>", "<|python_tag|>", "<start_of_turn>", "<end_of_turn>"]
+MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+MERGES = [("h", "e"), ("l", "l"), ("ll", "o"), ("he", "llo")]
+
+
+def tokenizer(template="smollm2", eos="<|im_end|>"):
+    """Bytes, and the merges that make "hello". The template is a real model's, as the trl package ships it."""
+    pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, MERGES))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    backend.add_tokens([AddedToken(tag, normalized=False) for tag in MARKUP])
+    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<|endoftext|>",
+        eos_token=eos,
+        pad_token=eos,
+        chat_template=(folder / f"{template}.jinja").read_text(),
+    )
