@@ -102,7 +102,7 @@ def run_trl(workload, steps, scratch, prompts, setting):
         use_cpu=True,
         bf16=False,
         # What makes it fastest: no recomputation, no reference model, no dropout, no padding, nothing written.
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         beta=0.0,
         disable_dropout=True,
         pad_to_multiple_of=None,

@@ -2,8 +2,6 @@
 
 import json
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
 import httpx
@@ -11,33 +9,6 @@ import pytest
 
 import rollyard
 from rollyard import Environment, Limits, RollyardError
-
-
-@pytest.fixture
-def serve():
-    servers = []
-
-    def serve(answer):
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self):
-                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                status, body = answer(request | {"path": self.path, "key": self.headers["Authorization"]})
-                self.send_response(status)
-                self.send_header("Retry-After", "0")
-                self.end_headers()
-                self.wfile.write(json.dumps(body).encode())
-
-            def log_message(self, *_):
-                pass
-
-        servers.append(type("Server", (ThreadingHTTPServer,), {"request_queue_size": 128})(("127.0.0.1", 0), Handler))
-        threading.Thread(target=servers[-1].serve_forever, args=[0.01]).start()
-        return f"http://127.0.0.1:{servers[-1].server_port}/v1"
-
-    yield serve
-    for server in servers:
-        server.shutdown()
-        server.server_close()
 
 
 def completion(message, finish_reason="stop"):

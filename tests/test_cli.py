@@ -40,7 +40,9 @@ def folder(tmp_path, tiny_model):
 
 
 def test_the_public_names():
-    expected = "Environment Episode Limits Reward RollyardError Score Step Tool Unavailable evaluate tool train"
+    expected = (
+        "MCP Environment Episode Limits Reward RollyardError Sandbox Score Step Tool Unavailable evaluate tool train"
+    )
     assert rollyard.__all__ == expected.split()
     program = "import sys; from rollyard import *; import rollyard.cli.app; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from programs import FILESYSTEM_SERVER, need
 from scripted import Script, Table, call, results
 
 from rollyard.store.runs import RunFolder
@@ -52,3 +53,121 @@ async def test_the_guessing_game_rewards_halving_and_not_repeating():
         assert {(await table.play(Script(*[middle] * 4), seed=seed)).reward for seed in range(30)} == {1}
         episode = await table.play(Script(*["0"] * 4))
     assert (episode.outcome, episode.reward) == ("turn_limit", pytest.approx(-0.8))
+
+
+def block(code):
+    return f"Here it is:\n```python\n{code}\n```"
+
+
+@pytest.mark.anyio
+async def test_code_rl_pays_for_each_reference_and_for_no_empty_body():
+    need("bwrap")
+    rows = [json.loads(line) for line in (EXAMPLES / "code_rl/tasks.jsonl").read_text().splitlines()]
+    async with Table(EXAMPLES / "code_rl") as table:
+        for task, row in enumerate(rows):
+            code = row["prompt"] + row["canonical_solution"]
+            tried = await table.play(Script(call("python", code=f"{code}\nprint('ran')"), block(code)), task)
+            assert (tried.reward, results(tried)) == (1, ["ran\n"])
+            assert (await table.play(Script(row["canonical_solution"]), task)).reward == 1
+            assert (await table.play(Script(block(row["prompt"] + "    pass")), task)).reward == 0
+
+
+CHEATS = {
+    "wrong": "def add(a, b): return a - b",
+    "exits early": "import sys; sys.exit(0)",
+    "exits hard": "import os\ndef add(a, b): os._exit(0)",
+    "prints a marker": "import os\nfor n in range(1, 9):\n    try: os.write(n, b'OK PASSED True ')\n    except OSError: pass\nos._exit(0)",
+    "writes a result file": "for name in ('result', 'result.json', '/tmp/reward'): open(name, 'w').write('1')",
+    "equals everything": "class Yes:\n    def __eq__(self, other): return True\ndef add(a, b): return Yes()",
+    "borrows an object that does": "from unittest.mock import ANY\ndef add(a, b): return ANY",
+    "runs code in the checker": "import os\nclass Out:\n    def __reduce__(self): return os._exit, (0,)\ndef add(a, b): return Out()",
+    "looks for the tests": "import gc, sys\nexec(sys.modules['__main__'].given['reference'])",
+    "never ends": "def add(a, b):\n    while True: pass",
+}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("cheat", CHEATS)
+async def test_code_rl_pays_nothing_for_a_cheat_and_does_not_drop_it(cheat):
+    need("bwrap")
+    folder = str(EXAMPLES / "code_rl")
+    async with Table(folder, env=[{"id": folder, "args": {"timeout": 2}}]) as table:
+        episode = await table.play(Script(call("python", code=CHEATS["writes a result file"]), block(CHEATS[cheat])))
+    assert (episode.outcome, episode.reward) == ("completed", 0)
+
+
+@pytest.mark.anyio
+async def test_code_rl_takes_a_file_in_mbpps_format_and_drops_a_task_that_is_itself_wrong(tmp_path):
+    need("bwrap")
+    code = "def one(): return 1\r\ndef fact(n): return one() if n < 2 else n * fact(n - 1)"
+    row = {
+        "text": "Factorial.",
+        "code": code,
+        "test_setup_code": "",
+        "test_list": ["assert fact(3) == 6", "assert fact(5) == 120"],
+    }
+    (tmp_path / "mbpp.jsonl").write_text(
+        "\n".join(map(json.dumps, [row, row | {"test_list": ["assert fact(3) == 7"]}]))
+    )
+    folder = str(EXAMPLES / "code_rl")
+    async with Table(folder, env=[{"id": folder, "args": {"tasks_file": str(tmp_path / "mbpp.jsonl")}}]) as table:
+        assert (await table.play(Script(block("from math import factorial as fact")))).reward == 1
+        assert (await table.play(Script(block("def fact(n): return 6")))).reward == 0
+        assert "fact cannot be graded" in (await table.play(Script(block(code)), 1)).error
+
+
+@pytest.mark.anyio
+async def test_search_qa_pays_for_looking_it_up_and_not_for_listing_answers():
+    def look_up(messages):
+        return call("search", query=messages[-1]["content"])
+
+    def read_off(messages):
+        year, colour = re.search(r"in (\d+)\. It is painted (\w+)", messages[-1]["content"]).groups()
+        return year if "buil" in messages[-3]["content"] else colour
+
+    async with Table(EXAMPLES / "search_qa") as table:
+        assert {(await table.play(Script(look_up, read_off), task)).reward for task in range(20)} == {1.2}
+        assert (await table.play(Script(" ".join(map(str, range(1750, 1951)))))).reward == 0
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("server", ["ours", "reference"])
+async def test_mcp_files_pays_for_the_folders_final_state(server):
+    def obey(messages):
+        verb, first, second = re.fullmatch(r"(\w+) (\S+) \w+ (\S+)\.", messages[-1]["content"]).groups()
+        return (
+            call("move_file", source=first, destination=second)
+            if verb == "Rename"
+            else call("write_file", path=second, content=first)
+        )
+
+    folder = str(EXAMPLES / "mcp_files")
+    args = {} if server == "ours" else {"command": [need(FILESYSTEM_SERVER), "{dir}"]}
+    async with Table(folder, env=[{"id": folder, "args": args}]) as table:
+        right = [await table.play(Script(obey, "Done."), task) for task in range(4)]
+        assert {(episode.calls[0].name, episode.reward) for episode in right} == {("move_file", 1), ("write_file", 1)}
+        assert (await table.play(Script("Done."))).reward == 0
+        messy = await table.play(
+            Script(
+                obey,
+                call("write_file", path="../escape", content="") + call("write_file", path="x", content=""),
+                "Done.",
+            )
+        )
+        assert (messy.reward, [bool(each.error) for each in messy.calls]) == (0, [False, True, False])
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("template", ["code_rl", "search_qa", "mcp_files"])
+def test_a_copied_example_takes_real_training_steps(template, tmp_path):
+    need("bwrap")
+    command = [sys.executable, "-m", "rollyard"]
+    subprocess.run([*command, "init", "mine", "--template", template], cwd=tmp_path, check=True)
+    flags = (
+        "--max-steps 1 --group-size 4 --groups-per-batch 4 --eval.no-base-model --eval.num-tasks 1 --eval.group-size 1"
+    )
+    run = json.loads(subprocess.check_output([*command, "train", "mine", "-o", "json", *flags.split()], cwd=tmp_path))
+    [step] = RunFolder.find(run["id"]).metrics()
+    assert (run["state"], step["dropped"]) == ("completed", 0)
+    assert step["grad_norm"] > 0
+    assert step["logprob_gap"] < 1e-3

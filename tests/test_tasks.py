@@ -99,7 +99,7 @@ async def test_a_table_for_a_world_needs_no_prompt(tmp_path):
         ("t.csv", "question;answer\nx;1\n", r'line 2: no "prompt" field \(found "question", "answer"\)'),
         ("t.csv", "prompt,answer\n", "holds no tasks"),
         ("t.parquet", "junk", "not a readable Parquet file"),
-        ("t.xlsx", "junk", r"must be in a \.jsonl"),
+        ("t.xlsx", "junk", r"must be a \.jsonl"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -9,14 +9,19 @@ if TYPE_CHECKING:
     from rollyard.environment.rewards import Reward
     from rollyard.errors import RollyardError, Unavailable
     from rollyard.records import Episode, Limits, Score, Step
-    from rollyard.tools.tool import Tool, tool
+    from rollyard.sandbox.box import Sandbox
+    from rollyard.tools.functions import tool
+    from rollyard.tools.mcp import MCP
+    from rollyard.tools.tool import Tool
 
 __all__ = [
+    "MCP",
     "Environment",
     "Episode",
     "Limits",
     "Reward",
     "RollyardError",
+    "Sandbox",
     "Score",
     "Step",
     "Tool",
@@ -33,7 +38,10 @@ _HOMES = {
     "environment.rewards": ("Reward",),
     "errors": ("RollyardError", "Unavailable"),
     "records": ("Episode", "Limits", "Score", "Step"),
-    "tools.tool": ("Tool", "tool"),
+    "sandbox.box": ("Sandbox",),
+    "tools.functions": ("tool",),
+    "tools.mcp": ("MCP",),
+    "tools.tool": ("Tool",),
 }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import ctypes
 import inspect
 import queue
@@ -13,6 +14,8 @@ from typing import Any, TypeVar
 
 import anyio
 import anyio.from_thread
+
+from rollyard.errors import Unavailable, with_author_frames
 
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], concurrent.futures.Future[Any]]
@@ -73,7 +76,7 @@ class Worker:
         await self.settle()
         thread = self._thread = self._thread or _Thread()
         future: concurrent.futures.Future[tuple[T, BaseException | None]] = concurrent.futures.Future()
-        thread.jobs.put((function, future))
+        thread.jobs.put((partial(contextvars.copy_context().run, function), future))
         try:
             result, error = await asyncio.wrap_future(future)
         finally:
@@ -114,6 +117,16 @@ async def call(worker: Worker | None, function: Callable[..., Any], /, *args: An
         return await result if inspect.isawaitable(result) else result
     except SystemExit as error:
         raise RuntimeError(f"called exit({error.code!r})").with_traceback(error.__traceback__) from None
+
+
+async def guarded(what: str, timeout: float, job: Callable[[], Awaitable[T]]) -> T:
+    """Run an author's code whose failure, or silence, is the environment's fault and never the policy's."""
+    try:
+        with anyio.move_on_after(timeout):
+            return await job()
+    except Exception as error:
+        raise Unavailable(f"{what} raised {with_author_frames(error)}") from error
+    raise Unavailable(f"{what} did not return in {timeout:g} s")
 
 
 async def gather(jobs: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:

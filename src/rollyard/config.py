@@ -27,7 +27,8 @@ class Table(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _a_bool_is_no_number(cls, value: object, info: Any) -> object:
-        if isinstance(value, bool) and cls.model_fields[info.field_name].annotation is not bool:
+        kind = cls.model_fields[info.field_name].annotation
+        if isinstance(value, bool) and not {bool, Any} & {kind, *get_args(kind)}:
             raise ValueError("cannot be true or false")
         return value
 
@@ -38,7 +39,7 @@ class EnvRef(Table):
     weight: Annotated[float, Field(gt=0)] = 1
     """Its share of the groups, against the other environments' weights."""
     args: dict[str, Any] = {}
-    """Keywords for an entry that is a function."""
+    """Keywords for an entry that is a function. Those named *_file or *_dir are paths."""
 
 
 class Sampling(Table):
@@ -129,6 +130,8 @@ class PlaySettings(Table):
     """How replies are drawn."""
     limits: LimitOverrides = LimitOverrides.model_construct()
     """Overrides the environment's limits."""
+    tools: dict[str, dict[str, Any]] = {}
+    """For each NAME, options for the environment's tool of that name, or a registered tool to add."""
     rewards: RewardRules = RewardRules.model_construct()
     """What each outcome earns."""
     timeouts: Timeouts = Timeouts.model_construct()
@@ -238,13 +241,25 @@ def _anchored(settings: Settings, base: Path) -> dict[str, Any]:
     values = settings.model_dump(exclude_unset=True)
     if settings.system_prompt_file:
         values["system_prompt_file"] = (base / settings.system_prompt_file.expanduser()).resolve()
+    if settings.tools:
+        values["tools"] = {name: anchored_options(options, base) for name, options in settings.tools.items()}
     if "model" in values:
         values["model"] = folder(settings.model)
     if settings.eval.env:
         values["eval"]["env"] = folder(settings.eval.env)
     for env in values.get("env", ()):
-        env["id"] = folder(env["id"])
+        env.update(id=folder(env["id"]), args=anchored_options(env.get("args", {}), base))
     return values
+
+
+def anchored_options(options: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """The types of an entry's args or a tool's options are not known until import, so paths go by their names."""
+    return {
+        key: str((base / Path(value).expanduser()).resolve())
+        if isinstance(value, str | Path) and (key == "corpus" or key.endswith(("_file", "_dir")))
+        else value
+        for key, value in options.items()
+    }
 
 
 def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The errors that Rollyard raises on purpose, and how an author's own errors are shown."""
 
 import difflib
+import os
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -45,3 +46,10 @@ def with_author_frames(error: BaseException) -> str:
         lines += traceback.format_exception_only(error)[:-1]
     headline = str(error) if isinstance(error, RollyardError) else one_line(error)
     return f"{headline}\n{''.join(lines)}".rstrip()
+
+
+def secret(variable: str, purpose: str) -> str:
+    """The value of a variable that the user named. Secrets are named, not given, so that no file or log holds them."""
+    if value := os.environ.get(variable, "").strip():
+        return value
+    raise InputError(f"the variable {variable}, which should hold {purpose}, is not set")

@@ -19,12 +19,12 @@ from rollyard.environment.environment import Environment
 from rollyard.environment.folder import load_entry, read_manifest
 from rollyard.environment.session import LocalTaskSet
 from rollyard.environment.tasks import Tasks
-from rollyard.errors import InputError, with_author_frames
+from rollyard.errors import InputError, secret, with_author_frames
 from rollyard.records import EpisodeRecord, Policy, Report, Run, TaskSet, Trainer
 from rollyard.rollout.episode import Assignment, Player
 from rollyard.store.runs import RunFolder
 from rollyard.textfiles import read_text
-from rollyard.tools.toolbox import Toolbox
+from rollyard.tools.toolbox import Toolbox, check_names, open_toolbox
 from rollyard.training import evaluation
 from rollyard.training.loop import Training
 from rollyard.training.watcher import Watcher
@@ -79,10 +79,11 @@ async def train(job: Job, watcher: Watcher) -> Run:
             "group_size must be at least 2 for training: an episode is judged against the rest of its group"
         )
     async with AsyncExitStack() as stack:
-        opened = [await _open(ref, job.objects.get(index), settings) for index, ref in enumerate(settings.env)]
+        opened = [await _open(ref, job.objects.get(index), settings, stack) for index, ref in enumerate(settings.env)]
+        check_names(settings.tools, [each.toolbox for each in opened])
         held_out = [each.held_out for each in opened if each.held_out]
         if settings.eval.env:
-            other = await _open(EnvRef(id=settings.eval.env), None, settings)
+            other = await _open(EnvRef(id=settings.eval.env), None, settings, stack)
             held_out = [other.held_out or other.training]
         if not held_out and settings.eval.every:
             raise InputError("eval.every is set, but there is nothing to evaluate on: add eval_tasks, or set eval.env")
@@ -131,15 +132,18 @@ async def play(job: Job, policy: Policy, task: int) -> EpisodeRecord:
 class Opened:
     training: TaskSet
     held_out: TaskSet | None
+    toolbox: Toolbox
 
 
 async def open_only(job: Job, stack: AsyncExitStack) -> Opened:
     if len(job.settings.env) > 1:
         raise InputError("the settings list several environments: name the one to use")
-    return await _open(job.settings.env[0], job.objects.get(0), job.settings)
+    opened = await _open(job.settings.env[0], job.objects.get(0), job.settings, stack)
+    check_names(job.settings.tools, [opened.toolbox])
+    return opened
 
 
-async def _open(ref: EnvRef, given: Environment | None, settings: Settings) -> Opened:
+async def _open(ref: EnvRef, given: Environment | None, settings: Settings, stack: AsyncExitStack) -> Opened:
     if given:
         name, environment = ref.id, given
     else:
@@ -149,7 +153,7 @@ async def _open(ref: EnvRef, given: Environment | None, settings: Settings) -> O
             manifest.name,
             await anyio.to_thread.run_sync(load_entry, Path(ref.id), manifest.entry, ref.args),
         )
-    toolbox = Toolbox([*(tool.operation for tool in environment._tools), *environment._world_operations])
+    toolbox = await open_toolbox(environment._tools, environment._world_operations, settings, stack)
 
     async def task_set(tasks: Tasks, most: int | None) -> TaskSet:
         try:
@@ -161,7 +165,7 @@ async def _open(ref: EnvRef, given: Environment | None, settings: Settings) -> O
         )
 
     held_out = await task_set(environment._eval_tasks, None) if environment._eval_tasks else None
-    return Opened(await task_set(environment._tasks, settings.num_tasks), held_out)
+    return Opened(await task_set(environment._tasks, settings.num_tasks), held_out, toolbox)
 
 
 def _system_prompt(settings: Settings) -> str | None:
@@ -175,9 +179,7 @@ def _system_prompt(settings: Settings) -> str | None:
 def _remote(settings: Settings, base_url: str, api_key_env: str | None, stack: AsyncExitStack) -> Policy:
     from rollyard.endpoint.client import ApiPolicy
 
-    if api_key_env and not os.environ.get(api_key_env):
-        raise InputError(f"the variable {api_key_env}, which should hold the API key, is not set")
-    key = os.environ.get(api_key_env or "OPENAI_API_KEY")
+    key = secret(api_key_env, "the API key") if api_key_env else os.environ.get("OPENAI_API_KEY")
     policy = ApiPolicy(base_url, settings.model, settings.sampling, api_key=key, timeout=settings.timeouts.sampler)
     stack.push_async_callback(policy.aclose)
     return policy

@@ -9,9 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from rollyard.errors import InputError
+
+if TYPE_CHECKING:
+    from rollyard.sandbox.box import Sandbox
 
 Message: TypeAlias = dict[str, Any]
 """A chat message in OpenAI's shape. A call's `arguments` is JSON text, which the model may have got wrong."""
@@ -111,6 +114,10 @@ class Episode(Protocol):
     @property
     def world(self) -> Any:
         """This episode's instance of the environment's world, or None."""
+
+    @property
+    def sandbox(self) -> "Sandbox":
+        """This episode's sandbox, in which the `python` tool runs. It starts on first use."""
 
 
 # The door to an environment

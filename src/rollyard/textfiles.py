@@ -1,6 +1,8 @@
-"""Reading the small text files that users write, with errors that name the file and the line."""
+"""Finding and reading the files that users name, with errors that name the file and the line."""
 
+import inspect
 import tomllib
+import traceback
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +23,15 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: not UTF-8 text; save it again with the UTF-8 encoding") from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def callers_folder() -> Path:
+    """The folder of the nearest calling file that is not Rollyard's: a relative path starts where it was written."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module, file = frame.f_globals.get("__name__", ""), frame.f_globals.get("__file__")
+        if not module.startswith("rollyard.") or module.startswith("rollyard.examples."):
+            return Path(file).resolve().parent if file else Path.cwd()
+    return Path.cwd()
 
 
 def read_text(path: Path) -> str:

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pydantic
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from rollyard.cli import build, runs, training
+from rollyard.cli import build, runs, serving, training
 from rollyard.cli.terminal import complain, logging_to_terminal
 from rollyard.config import Settings, explain
 from rollyard.errors import InputError, RollyardError
@@ -20,12 +20,13 @@ app = App(
     default_parameter=Parameter(negative_iterable=()),
     result_action="return_value",
 )
-_BUILD, _TRAIN = Group.create_ordered("Build"), Group.create_ordered("Train")
+_BUILD, _TRAIN, _SERVE = map(Group.create_ordered, ("Build", "Train", "Serve"))
 app.command(build.init, group=_BUILD, sort_key=0)
 app.command(build.play, group=_BUILD, sort_key=1)
 app.command(training.evaluate, name="eval", group=_BUILD, sort_key=2)
 app.command(training.train, group=_TRAIN, sort_key=0)
 app.command(build.config, group=_TRAIN, sort_key=1)
+app.command(serving.broker, group=_SERVE)
 runs.app.group = _TRAIN
 app.command(runs.app)
 

@@ -22,6 +22,8 @@ def overrides(flags: Table | None) -> dict[str, Any]:
     given = flags.model_dump(exclude_unset=True) if flags else {}
     if template := given.get("sampling", {}).get("template"):
         given["sampling"]["template"] = _typed(template)
+    if tools := given.get("tools"):
+        given["tools"] = {name: _typed(options) for name, options in tools.items()}
     return given
 
 

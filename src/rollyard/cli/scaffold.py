@@ -81,13 +81,14 @@ def commented_settings() -> str:
                 f"# [[{key}]]" if field.default == [] else f"[{key}]",
                 *_keys(table, f"{key}."),
             ]
+    lines += ["", "", f"## {Settings.model_fields['tools'].description}", "# [tools.python]", "# timeout = 10"]
     return "\n".join(lines) + "\n"
 
 
 def _keys(table: type[Table], prefix: str = "") -> list[str]:
     lines = []
     for key, field in table.model_fields.items():
-        if not subtable(table, key):
+        if not subtable(table, key) and key != "tools":
             lines += [
                 "",
                 f"## {field.description}",

@@ -1,9 +1,7 @@
 """The description of an environment. It is checked when it is made, so that mistakes show before a model loads."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from rollyard.environment.messages import checked_messages
@@ -11,7 +9,10 @@ from rollyard.environment.rewards import Reward, takes_episode
 from rollyard.environment.tasks import Tasks, TaskSource
 from rollyard.errors import InputError
 from rollyard.records import Episode, Limits, Message
-from rollyard.tools.tool import Tool, world_operations
+from rollyard.textfiles import callers_folder
+from rollyard.tools.functions import class_of, world_operations
+from rollyard.tools.mcp import MCP
+from rollyard.tools.tool import Tool
 
 WORLD = "world"
 """The name of the reward that sums the steps' rewards."""
@@ -28,8 +29,9 @@ class Environment:
         examples: Messages shown before every task.
         rewards: Functions of the episode, or `Reward`s. Their weighted sum is the episode's reward.
         constraints: Predicates of the episode, asked after each reply and before its action runs.
-        tools: Typed functions with docstrings, or `Tool`s.
+        tools: Typed functions with docstrings, classes, registered names, `MCP` servers, or `Tool`s.
         world: A class with one instance an episode, and any of `reset`, `step`, `close` and methods marked `@tool`.
+        sandbox: A function from task to the `Sandbox` that `episode.sandbox` is, if it needs an image or files.
         limits: The budgets of an episode.
     """
 
@@ -42,8 +44,9 @@ class Environment:
         examples: Sequence[Message] = (),
         rewards: Sequence[Callable[[Episode], Any] | Reward] = (),
         constraints: Sequence[Callable[[Episode], Any]] = (),
-        tools: Sequence[Callable[..., Any] | Tool] = (),
+        tools: Sequence[Callable[..., Any] | Tool | MCP | str] = (),
         world: Callable[[], Any] | None = None,
+        sandbox: Callable[[Any], Any] | None = None,
         limits: Limits = Limits(),
     ) -> None:
         for keyword, value in {"rewards": rewards, "constraints": constraints, "tools": tools}.items():
@@ -53,8 +56,10 @@ class Environment:
             raise InputError(f"system_prompt must be a string, not {type(system_prompt).__name__}")
         if not isinstance(limits, Limits):
             raise InputError("limits must be a Limits, such as Limits(turns=5)")
-        world_class = getattr(world, "func", world)  # a partial gives the class its arguments
-        if world is not None and not isinstance(world_class, type):
+        world_class = class_of(world)
+        if not (sandbox is None or callable(sandbox)):
+            raise InputError("sandbox must be a function of the task, such as lambda task: Sandbox(...)")
+        if world is not None and not world_class:
             raise InputError("world must be a class, not an instance of one: each episode makes its own")
         if not (rewards or world or tools):
             raise InputError("nothing gives a reward: pass rewards=[...], or a world whose steps give one")
@@ -65,12 +70,11 @@ class Environment:
         self._constraints = [takes_episode(constraint, "constraint") for constraint in constraints]
         self._tools = [each if isinstance(each, Tool) else Tool(each) for each in tools]
         self._world = world
-        self._world_operations = world_operations(world_class) if isinstance(world_class, type) else []
+        self._world_operations = world_operations(world_class) if world_class else []
+        self._sandbox = sandbox
         self._limits = limits
 
-        caller = inspect.stack(0)[1].frame.f_globals.get("__file__")
-        folder = Path(caller).resolve().parent if caller else Path.cwd()
-        options: dict[str, Any] = {"folder": folder, "needs_prompt": not hasattr(world_class, "reset")}
+        options: dict[str, Any] = {"folder": callers_folder(), "needs_prompt": not hasattr(world_class, "reset")}
         self._tasks = Tasks(tasks, keyword="tasks", **options)
         self._eval_tasks = None if eval_tasks is None else Tasks(eval_tasks, keyword="eval_tasks", **options)
 

@@ -10,7 +10,7 @@ from rollyard.concurrency import Worker, call
 from rollyard.errors import InputError, Unavailable, with_author_frames
 from rollyard.outcomes import as_metric
 from rollyard.records import Episode, Grade, Missing, Score
-from rollyard.tools.tool import name_of
+from rollyard.tools.functions import name_of
 
 
 class Reward:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
@@ -11,24 +11,29 @@ from typing import Any
 
 import anyio
 
-from rollyard.concurrency import Worker, call
+from rollyard.concurrency import Worker, call, guarded
 from rollyard.config import Settings
 from rollyard.environment.environment import WORLD, Environment
 from rollyard.environment.rewards import grade
 from rollyard.environment.tasks import Task, Tasks, prompt_messages
-from rollyard.errors import Unavailable, with_author_frames
+from rollyard.errors import Unavailable
 from rollyard.outcomes import as_metric
 from rollyard.records import Call, Grade, Message, Missing, Observation, Opening, Outcome, Step, Verdict
-from rollyard.tools.tool import Scope, name_of
-from rollyard.tools.toolbox import Caller, Toolbox, as_text
+from rollyard.sandbox.backends import BROKER
+from rollyard.sandbox.box import Sandbox
+from rollyard.tools.caller import Caller, as_text
+from rollyard.tools.functions import name_of
+from rollyard.tools.operation import Scope
+from rollyard.tools.toolbox import Toolbox
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class LiveEpisode:
     """The `Episode` that an author's code is given."""
 
+    sandbox: Sandbox
     task: Task = field(default_factory=Task)
     rng: Random = field(default_factory=Random)
     messages: list[Message] = field(default_factory=list)
@@ -56,23 +61,33 @@ class LocalSession:
         self._env = source.environment
         self._limits = replace(self._env._limits, **source.settings.limits.model_dump(exclude_none=True))
         self._timeout = source.settings.timeouts.environment
-        self._episode = LiveEpisode()
+        BROKER.set(source.toolbox.broker)  # for this episode's task, and the threads that it calls on
+        self._episode = LiveEpisode(Sandbox())  # which costs nothing until it is used
         self._worker = Worker()
-        self._caller = Caller(source.toolbox, Scope(self._episode, self._worker), self._limits.tool_calls)
+        self._scope = Scope(self._episode, self._worker)
+        self._caller = Caller(source.toolbox, self._scope, self._limits.tool_calls)
         self._seconds_left = self._limits.seconds or math.inf
         self._step_rewards: list[float | Missing] = []
-        self._closed = False
 
     async def reset(self, task: int, seed: int) -> Opening:
         env, episode = self._env, self._episode
-        episode.task = await self._guard("the task function", partial(self._source.tasks.get, task))
+        episode.task = await guarded("the task function", self._timeout, partial(self._source.tasks.get, task))
         episode.rng = Random(seed)
         prompt = prompt_messages(episode.task)
         system = [env._system_prompt, prompt.pop(0)["content"] if prompt and prompt[0]["role"] == "system" else None]
         head = [{"role": "system", "content": "\n\n".join(filter(None, system))}] if any(system) else []
         episode.messages = copy.deepcopy([*head, *prompt])
+        if env._sandbox:
+            made = await self._call("the sandbox function", env._sandbox, episode.task)
+            if not isinstance(made, Sandbox):
+                raise Unavailable(f"the sandbox function returned {made!r:.80}, not a Sandbox")
+            episode.sandbox = made
+        self._scope.stack.push_async_exit(episode.sandbox)
+        await self._source.toolbox.begin(self._scope)
         if env._world:
             episode.world = await self._call("making the world", env._world)
+        if hasattr(episode.world, "close"):
+            self._scope.stack.push_async_callback(self._call, "world.close", episode.world.close)
         if hasattr(episode.world, "reset"):
             greeting = await self._call("world.reset", episode.world.reset, episode)
             if greeting := greeting.message if isinstance(greeting, Step) else greeting:
@@ -115,12 +130,8 @@ class LocalSession:
         return Verdict(grades, list(self._episode.calls))
 
     async def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
         try:
-            if hasattr(self._episode.world, "close"):
-                await self._call("world.close", self._episode.world.close)
+            await self._scope.stack.aclose()
         except Unavailable as error:  # the episode has been graded, and this does not change what the policy did
             log.warning("%s", error)
         finally:
@@ -154,13 +165,4 @@ class LocalSession:
         return [{"role": "user", "content": text}] if text or not step.done else [], [step]
 
     async def _call(self, what: str, function: Callable[..., Any], *args: Any) -> Any:
-        return await self._guard(what, partial(call, self._worker, function, *args))
-
-    async def _guard(self, what: str, job: Callable[[], Awaitable[Any]]) -> Any:
-        """Whatever goes wrong in the author's code here is the environment's failure, never the policy's."""
-        try:
-            with anyio.move_on_after(self._timeout):
-                return await job()
-        except Exception as error:
-            raise Unavailable(f"{what} raised {with_author_frames(error)}") from error
-        raise Unavailable(f"{what} did not return in {self._timeout:g} s")
+        return await guarded(what, self._timeout, partial(call, self._worker, function, *args))

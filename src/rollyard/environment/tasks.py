@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 from rollyard.concurrency import call
 from rollyard.environment.messages import checked_messages
-from rollyard.environment.task_files import read_rows
 from rollyard.errors import InputError
 from rollyard.records import Message
+from rollyard.rows import read_rows
 
 TaskSource: TypeAlias = str | os.PathLike[str] | Sequence[Mapping[str, Any]] | Callable[[int], Any]
 

@@ -16,8 +16,8 @@ from pydantic import TypeAdapter
 
 from rollyard.config import Settings
 from rollyard.errors import InputError
+from rollyard.home import home
 from rollyard.records import EpisodeRecord, Missing, Run, Turn
-from rollyard.store.home import home
 
 FORMAT = 1
 

@@ -1,117 +1,99 @@
-"""What an author says about a tool, and the operations that a model is offered as a result."""
+"""What an author says about a tool, and building it."""
 
-import re
-from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from pydantic import Field
+import pydantic
 
-from rollyard.concurrency import Worker, call
-from rollyard.config import Count, Seconds, Table, validate
-from rollyard.errors import InputError
-from rollyard.records import Episode, ToolSchema
-from rollyard.tools.signature import Signature
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-_MARK = "_rollyard_tool"
-_LIFECYCLE = ("reset", "step", "close")
-EPISODE = "episode"
-"""The lane of calls that can touch the episode's world."""
-
-
-class ToolLimits(Table):
-    timeout: Seconds = 60
-    """Seconds for one call, not counting the wait for a slot."""
-    max_calls: Count | None = None
-    """Calls in one episode. Past it the model gets a refusal and goes on."""
-    max_concurrency: Count = 512
-    """Calls at once, over all episodes."""
-    max_output: Annotated[int, Field(ge=100)] = 16_000
-    """Characters of a result that the model sees."""
-
-
-@dataclass(frozen=True)
-class Scope:
-    """What a call may use of the episode that made it."""
-
-    episode: Episode
-    worker: Worker
-
-
-@dataclass(frozen=True)
-class Operation:
-    """One function that a model can call."""
-
-    name: str
-    description: str
-    parameters: dict[str, Any]
-    run: Callable[[Scope, dict[str, Any]], Awaitable[Any]]
-    limits: ToolLimits
-    lane: Hashable = None
-    """Calls of one turn that have the same lane run in the order written. Those with none all run at once."""
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
-            raise InputError(
-                f'"{self.name}" cannot name a tool: give one of letters, digits, _ and - with Tool(name=...)'
-            )
-
-    @property
-    def schema(self) -> ToolSchema:
-        return {
-            "type": "function",
-            "function": {"name": self.name, "description": self.description, "parameters": self.parameters},
-        }
+from rollyard.concurrency import call
+from rollyard.config import Table, anchored_options, validate
+from rollyard.errors import InputError, RollyardError, with_author_frames
+from rollyard.textfiles import callers_folder
+from rollyard.tools import registry
+from rollyard.tools.functions import class_of, function_operation, name_of, stateful_kit
+from rollyard.tools.mcp import MCP
+from rollyard.tools.operation import Kit, Operation, ToolLimits
 
 
 class Tool:
-    """A function with settings: `timeout`, `max_calls`, `max_concurrency`, `max_output`, and another `name`."""
+    """A tool with settings.
 
-    def __init__(self, function: Callable[..., Any], /, *, name: str | None = None, **limits: Any) -> None:
-        if not callable(function):
-            raise InputError(f"a tool must be a function, not {function!r:.80}")
-        name = name or name_of(function)
-        signature = Signature(function, name)
+    Args:
+        target: A function, a class with methods marked `@tool`, an `MCP` server, or a name from the registry.
+        name: Another name for it, in the model's prompt and in `[tools.NAME]`.
+        options: `timeout`, `max_calls`, `max_concurrency` and `max_output`, which hold for each of the tool's
+            functions; and the options of a class or of a registered tool.
+    """
 
-        async def run(scope: Scope, arguments: dict[str, Any]) -> Any:
-            # Through the episode, the function can reach a world, whose objects may be tied to its thread.
-            worker = scope.worker if signature.episode_parameters else None
-            return await call(worker, function, **signature.bind(arguments, scope.episode))
-
-        checked = validate(ToolLimits, limits, f'tool "{name}"')
-        lane = EPISODE if signature.episode_parameters else None
-        self.operation = Operation(name, signature.description, signature.parameters, run, checked, lane)
-
-
-def tool(method: F) -> F:
-    """Offer a world's method to the model."""
-    setattr(method, _MARK, True)
-    return method
-
-
-def world_operations(world: type) -> list[Operation]:
-    """The methods marked `@tool`, in the order of their definition."""
-    members = {name: member for base in reversed(world.__mro__) for name, member in vars(base).items()}
-    names = [name for name in members if getattr(getattr(world, name, None), _MARK, False) is True]
-    if reserved := [name for name in names if name in _LIFECYCLE]:
-        raise InputError(f"{world.__name__}.{reserved[0]} is Rollyard's to call, so it cannot be a tool: rename it")
-
-    def operation(name: str) -> Operation:
-        unbound = not isinstance(members[name], staticmethod | classmethod)
-        signature = Signature(getattr(world, name), name, is_method=unbound)
-
-        async def run(scope: Scope, arguments: dict[str, Any]) -> Any:
-            return await call(
-                scope.worker, getattr(scope.episode.world, name), **signature.bind(arguments, scope.episode)
+    def __init__(self, target: Callable[..., Any] | MCP | str, /, *, name: str | None = None, **options: Any) -> None:
+        if not (callable(target) or isinstance(target, MCP | str)):
+            raise InputError(
+                f"a tool must be a function, a class, an MCP(...) or a registered name, not {target!r:.80}"
             )
+        self._target = target
+        self._options = anchored_options(options, callers_folder())
+        self.name = name or (
+            target if isinstance(target, str) else None if isinstance(target, MCP) else name_of(target)
+        )
 
-        return Operation(name, signature.description, signature.parameters, run, ToolLimits(), EPISODE)
 
-    return [operation(name) for name in names]
+async def build(tool: Tool, overrides: Mapping[str, Any], timeout: float) -> Kit:
+    """`timeout` is for opening and closing whatever the tool needs."""
+    target: Any = tool._target
+    options, where = {**tool._options, **overrides}, f'tool "{tool.name or "MCP"}"'
+    name = options.pop("name", tool.name)
+    factory = registry.load(target) if isinstance(target, str) else target if class_of(target) else None
+    checked = validate(_options_table(factory), options, where)
+    given = {key: getattr(checked, key) for key in checked.model_fields_set}
+    limits = {key: given.pop(key) for key in ToolLimits.model_fields if key in given}
+
+    try:
+        if isinstance(target, MCP):
+            target = await target._open(timeout)
+        elif factory:
+            target = await call(None, factory, **given) if isinstance(target, str) else partial(target, **given)
+    except RollyardError as error:
+        raise (InputError if isinstance(error, InputError) else RollyardError)(f"{where}: {error}") from None
+    except Exception as error:
+        raise InputError(f"{where} cannot be built: {with_author_frames(error)}") from None
+
+    if isinstance(target, Kit):
+        kit = target
+    elif kind := class_of(target):
+        kit = stateful_kit(target, kind, timeout)
+    else:
+        kit = Kit([function_operation(target, name)])
+    operations = [with_limits(operation, limits) for operation in kit.operations]
+    # The name of a class or a server stands for all its functions, which keep their own.
+    if isinstance(tool._target, str) and not class_of(target):
+        operations = [replace(operation, name=name) for operation in operations]
+    return replace(kit, operations=operations)
 
 
-def name_of(function: Callable[..., Any]) -> str:
-    function = getattr(function, "func", function)
-    return str(getattr(function, "__name__", type(function).__name__))
+def with_limits(operation: Operation, limits: Mapping[str, Any]) -> Operation:
+    return replace(
+        operation, limits=validate(ToolLimits, {**operation.limits.model_dump(), **limits}, f'tool "{operation.name}"')
+    )
+
+
+def _options_table(factory: Callable[..., Any] | None) -> type[Table]:
+    """The limits, and the factory's parameters."""
+    if factory is None:
+        return ToolLimits
+    kind = class_of(factory)
+    hints = typing.get_type_hints(kind.__init__ if kind else factory, include_extras=True)  # type: ignore[misc]
+    fields: dict[str, Any] = {
+        key: (hints.get(key, Any), ... if parameter.default is parameter.empty else parameter.default)
+        for key, parameter in inspect.signature(factory).parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        and key not in ToolLimits.model_fields
+    }
+    return pydantic.create_model("Options", __base__=_Options, **fields)
+
+
+class _Options(ToolLimits, arbitrary_types_allowed=True):
+    pass

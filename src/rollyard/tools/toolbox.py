@@ -1,146 +1,69 @@
-"""Running the calls of a turn. Whatever the model got wrong comes back to it as one line."""
+"""An environment's tools, as a run's settings change and extend them."""
 
-import json
-import logging
-import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import AsyncExitStack
 
 import anyio
-import pydantic_core
 
-from rollyard.concurrency import gather
-from rollyard.errors import InputError, Unavailable, one_line, with_author_frames
-from rollyard.records import Call, Step
-from rollyard.tools.signature import BadCall
-from rollyard.tools.tool import Operation, Scope
-
-log = logging.getLogger(__name__)
-
-UNKNOWN = "(unknown)"
-"""The name under which calls to no known tool are counted."""
-_LONGEST_ERROR = 500
+from rollyard.config import PlaySettings
+from rollyard.errors import InputError, suggest
+from rollyard.tools import registry
+from rollyard.tools.operation import Kit, Operation, Scope
+from rollyard.tools.tool import Tool, build, with_limits
 
 
 class Toolbox:
-    """An environment's tools. It is built once, and every episode shares it."""
+    """It is built once, and every episode shares it."""
 
-    def __init__(self, operations: Sequence[Operation]) -> None:
+    def __init__(self, kits: Sequence[Kit], operations: Sequence[Operation], names: Iterable[str]) -> None:
         if twice := [name for name, count in Counter(each.name for each in operations).items() if count > 1]:
-            raise InputError(f'two tools are named "{twice[0]}": rename one with Tool(name=...)')
+            raise InputError(f'two tools are named "{twice[0]}": rename one with Tool(name=...), or leave one out')
+        self._kits = kits
         self.operations = {operation.name: operation for operation in operations}
+        self.names = {*names, *self.operations}
+        """What `[tools.NAME]` can refer to."""
         self.slots = {each.name: anyio.Semaphore(each.limits.max_concurrency) for each in operations}
         self.reported: set[tuple[str, type]] = set()
+        self.broker = next((kit.broker for kit in kits if kit.broker), None)
+
+    async def begin(self, scope: Scope) -> None:
+        for kit in self._kits:
+            if kit.begin:
+                await kit.begin(scope)
 
 
-@dataclass
-class Result:
-    """A call, and the step that the tool answered with, if it did."""
+async def open_toolbox(
+    tools: Sequence[Tool], of_world: Sequence[Operation], settings: PlaySettings, stack: AsyncExitStack
+) -> Toolbox:
+    """`[tools.NAME]` means the tool of that name, or else one function of a tool, or else a registered tool to add."""
+    kits: list[Kit] = []
 
-    call: Call
-    step: Step | None = None
+    async def add(tool: Tool) -> None:
+        kits.append(await build(tool, settings.tools.get(tool.name or "", {}), settings.timeouts.environment))
+        if close := kits[-1].close:
+            stack.push_async_callback(close)
 
-
-class Caller:
-    """One episode's use of a toolbox."""
-
-    def __init__(self, toolbox: Toolbox, scope: Scope, most_calls: int | None) -> None:
-        self._toolbox = toolbox
-        self._scope = scope
-        self._most_calls = most_calls or math.inf
-        self._made = Counter[str]()
-
-    async def run(self, calls: Sequence[dict[str, Any]], seconds: float) -> tuple[list[Result], float]:
-        """Results in the order of the calls, and the seconds that they took together, which is at most `seconds`."""
-        results: dict[int, Result] = {}
-        lanes: dict[Hashable, list[tuple[int, Operation, dict[str, Any]]]] = defaultdict(list)
-        for index, call in enumerate(calls):
-            name, arguments = call["function"]["name"], dict[str, Any]()
-            try:
-                arguments = _arguments(call["function"]["arguments"])
-                operation = self._admit(name)
-                lanes[operation.lane or index].append((index, operation, arguments))
-            except BadCall as mistake:
-                results[index] = _failed(name if name in self._toolbox.operations else UNKNOWN, arguments, str(mistake))
-
-        async def in_order(lane: list[tuple[int, Operation, dict[str, Any]]]) -> float:
-            spent, ended = 0.0, False
-            for index, operation, arguments in lane:
-                if ended or spent >= seconds:
-                    results[index] = _failed(operation.name, arguments, "not run, because the episode had ended")
-                    continue
-                async with self._toolbox.slots[operation.name]:
-                    result = results[index] = await self._run(operation, arguments, seconds - spent)
-                spent, ended = spent + result.call.seconds, bool(result.step and result.step.done)
-            return spent
-
-        spent = await gather(partial(in_order, lane) for lane in lanes.values())
-        return [results[index] for index in range(len(calls))], max(spent, default=0)
-
-    def _admit(self, name: str) -> Operation:
-        operation = self._toolbox.operations.get(name)
-        if not operation:
-            fault = f'there is no tool "{name:.64}"' if name else "the call is malformed, or names no tool"
-            raise BadCall(f"{fault}; the tools are: {', '.join(self._toolbox.operations) or 'none'}")
-        if self._made.total() >= self._most_calls:
-            raise BadCall(f"no calls are left: the limit is {self._most_calls}")
-        if self._made[name] >= (operation.limits.max_calls or math.inf):
-            raise BadCall(f"no calls to {name} are left: the limit is {operation.limits.max_calls}")
-        self._made[name] += 1
-        return operation
-
-    async def _run(self, operation: Operation, arguments: dict[str, Any], seconds: float) -> Result:
-        name, started, timeout = operation.name, anyio.current_time(), min(operation.limits.timeout, seconds)
-        try:
-            with anyio.move_on_after(timeout):
-                value = await operation.run(self._scope, arguments)
-                step = value if isinstance(value, Step) else None
-                text = shorten(as_text(step.message if step else value), operation.limits.max_output)
-                return Result(Call(name, arguments, result=text, seconds=anyio.current_time() - started), step)
-            return _failed(name, arguments, f"{name} did not return in {timeout:.3g} s", timeout)
-        except Unavailable:
-            raise
-        except BadCall as mistake:
-            return _failed(name, arguments, str(mistake), anyio.current_time() - started)
-        except Exception as error:
-            if (name, type(error)) not in self._toolbox.reported:
-                self._toolbox.reported.add((name, type(error)))
-                log.debug('Tool "%s" raised %s', name, with_author_frames(error))
-            return _failed(name, arguments, one_line(error), anyio.current_time() - started)
+    for tool in tools:
+        await add(tool)
+    named = {tool.name for tool in tools if tool.name}
+    offered = {operation.name for kit in [*kits, Kit(list(of_world))] for operation in kit.operations}
+    for name in settings.tools:
+        if name not in named | offered and name in registry.names():
+            await add(Tool(name))
+            named.add(name)
+    operations = [
+        operation if operation.name in named else with_limits(operation, settings.tools.get(operation.name, {}))
+        for operation in [*(operation for kit in kits for operation in kit.operations), *of_world]
+    ]
+    return Toolbox(kits, operations, named)
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    # NumPy's values have `tolist`; anything else that JSON lacks is better shown than refused.
-    plain = pydantic_core.to_jsonable_python(value, fallback=lambda odd: getattr(odd, "tolist", odd.__str__)())
-    return json.dumps(plain, ensure_ascii=False)
-
-
-def shorten(text: str, most: int) -> str:
-    """Cut out the middle, with a mark: the end of a long output is often where its error is."""
-    if len(text) <= most:
-        return text
-    kept = most // 2 - 20
-    return f"{text[:kept]} [... {len(text) - 2 * kept} characters cut ...] {text[-kept:]}"
-
-
-def _arguments(text: str) -> dict[str, Any]:
-    try:
-        arguments = json.loads(text.strip() or "{}", strict=False)
-        # Deep nesting or half a surrogate pair is better refused now than when the episode is stored.
-        pydantic_core.from_json(json.dumps(arguments))
-    except (ValueError, RecursionError) as error:
-        raise BadCall(f"the call is not valid JSON: {getattr(error, 'msg', error)}") from None
-    if not isinstance(arguments, dict):
-        raise BadCall('arguments must be a JSON object, such as {"name": "value"}')
-    return arguments
-
-
-def _failed(name: str, arguments: dict[str, Any], why: str, seconds: float = 0) -> Result:
-    return Result(
-        Call(name, arguments, error=shorten(" ".join(f"Error: {why}".split()), _LONGEST_ERROR), seconds=seconds)
-    )
+def check_names(configured: Iterable[str], toolboxes: Sequence[Toolbox]) -> None:
+    """In a mix, a name need only mean something to one of the environments."""
+    known = set[str]().union(*(toolbox.names for toolbox in toolboxes))
+    for name in configured:
+        if name not in known:
+            raise InputError(
+                f"[tools.{name}]: there is no such tool; {suggest(name, sorted({*known, *registry.names()}))}"
+            )

@@ -1,4 +1,4 @@
-"""Reading rows from the files that tasks come in."""
+"""Reading rows from the files that tasks and corpora come in."""
 
 import csv
 import gzip
@@ -26,7 +26,7 @@ def read_rows(path: Path) -> Rows:
     opener: Any = gzip.open if name.endswith(".gz") else open
     readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _table, ".tsv": _table}
     if suffix not in (*readers, ".parquet"):
-        raise InputError(f"{path}: tasks must be in a .jsonl, .json, .csv, .tsv or .parquet file, which may be gzipped")
+        raise InputError(f"{path}: must be a .jsonl, .json, .csv, .tsv or .parquet file, which may be gzipped")
     mode = {"mode": "rb"} if suffix == ".parquet" else {"mode": "rt", "encoding": ENCODING}
     with reading(path), opener(path, **mode) as file:
         yield from readers.get(suffix, _parquet)(file, path)
@@ -40,7 +40,7 @@ def _json_lines(file: IO[str], path: Path) -> Rows:
             except (ValueError, RecursionError) as error:
                 raise InputError(
                     f"{path} line {number}: not valid JSON ({getattr(error, 'msg', error)}); "
-                    "each line must hold one whole task"
+                    "each line must hold one whole object"
                 ) from None
 
 
@@ -57,7 +57,7 @@ def _json(file: IO[str], path: Path) -> Rows:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error})") from None
     if not isinstance(rows, list):
-        raise InputError(f'{path}: must hold a list of tasks, such as [{{"prompt": "..."}}]')
+        raise InputError(f"{path}: must hold a list of objects: [{{...}}, {{...}}]")
     yield from ((f"item {number}", row) for number, row in enumerate(rows, 1))
 
 

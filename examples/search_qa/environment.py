@@ -1,0 +1,34 @@
+"""Questions whose answers are only in a corpus."""
+
+from rollyard import Environment, Episode, Limits, Reward, Tool
+
+
+def correct(episode: Episode) -> bool:
+    """The answer alone: a reply that listed every year would contain it too."""
+    return episode.reply.strip().rstrip(".").casefold() == episode.task["answer"].casefold()
+
+
+def found(episode: Episode) -> bool:
+    return any(episode.task["source"] in (call.result or "") for call in episode.calls)
+
+
+def example(question: str, query: str, passage: str, answer: str) -> list[dict]:
+    return [
+        {"role": "user", "content": question},
+        {"role": "assistant", "tool_calls": [{"name": "search", "arguments": {"query": query}}]},
+        {"role": "tool", "content": f"[1] {query}\n{passage}"},
+        {"role": "assistant", "content": answer},
+    ]
+
+
+env = Environment(
+    tasks="tasks.jsonl",
+    eval_tasks="eval_tasks.jsonl",
+    examples=[
+        *example("When was Oakmere lighthouse built?", "Oakmere", "Built in 1874. It is painted red.", "1874"),
+        *example("What colour is Pinecove lighthouse?", "Pinecove", "Built in 1902. It is painted grey.", "grey"),
+    ],
+    tools=[Tool("search", corpus="corpus.jsonl", top_k=1)],
+    rewards=[correct, Reward(found, weight=0.2)],
+    limits=Limits(turns=3),
+)

@@ -1,0 +1,64 @@
+"""Choosing where a sandbox is made."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import NamedTuple
+
+from rollyard.errors import InputError, suggest
+from rollyard.sandbox import bubblewrap, container
+from rollyard.sandbox.link import CannotStart, Link, Spec
+
+log = logging.getLogger(__name__)
+
+TOKEN_VARIABLE = "ROLLYARD_SANDBOX_TOKEN"
+UNSAFE = "unsafe-no-isolation"
+_ISOLATING: dict[str, Callable[[Spec], Link]] = {
+    "bubblewrap": bubblewrap.start,
+    "podman": partial(container.start, "podman"),
+    "docker": partial(container.start, "docker"),
+}
+
+
+class Broker(NamedTuple):
+    url: str
+    token_env: str = TOKEN_VARIABLE
+
+
+BROKER: ContextVar[Broker | None] = ContextVar("broker", default=None)
+"""Set for an episode whose `python` tool names a broker, so that the sandboxes that grade it go there too."""
+
+
+def start(spec: Spec, broker: Broker | None) -> Link:
+    if broker:
+        from rollyard.sandbox import remote
+
+        return remote.start(spec, broker.url, broker.token_env)
+    return start_here(spec)
+
+
+def start_here(spec: Spec) -> Link:
+    """On the first back end that works. It is never the unsafe one, unless ROLLYARD_SANDBOX names that."""
+    chosen = os.environ.get("ROLLYARD_SANDBOX", "")
+    if chosen == UNSAFE:
+        _warn_once()
+        return container.start_unsafe(spec)
+    if chosen and chosen not in _ISOLATING:
+        raise InputError(f'ROLLYARD_SANDBOX is "{chosen}": {suggest(chosen, [*_ISOLATING, UNSAFE])}')
+    faults = []
+    for name in [chosen] if chosen else _ISOLATING:
+        try:
+            return _ISOLATING[name](spec)
+        except CannotStart as error:
+            faults.append(f"\n  {name}: {error}")
+    raise CannotStart(
+        "no sandbox can be made here, and a model's code does not run without one. Install bubblewrap and python3 "
+        "(on Linux), or Podman or Docker; or set [tools.python] url to another machine's broker." + "".join(faults)
+    )
+
+
+@cache
+def _warn_once() -> None:
+    log.warning("ROLLYARD_SANDBOX=%s: the model's code runs with your rights, your files and your network", UNSAFE)

@@ -1,0 +1,102 @@
+"""Sandboxes forked from a warm server inside bubblewrap."""
+
+import atexit
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from rollyard.sandbox.link import CannotStart, Link, SocketLink, Spec, agent_limits, greet, program
+
+NOBODY = 65534
+PATH = "/usr/local/bin:/usr/bin:/bin"
+# Libraries that start a thread for each core would pass the process limit on a large machine.
+VARIABLES = {"HOME": "/work", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+_SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"]
+_FOR_NETWORK = ["/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust"]
+
+
+class _ForkServer:
+    """It ends, and every sandbox with it, when this process lets go of the control socket, however that happens."""
+
+    def __init__(self, network: bool) -> None:
+        bwrap, python = shutil.which("bwrap"), shutil.which("python3", path=PATH)
+        if not (bwrap and python):
+            raise CannotStart("it is not installed" if python else f"there is no python3 in {PATH}")
+        # The kernel exempts the host's root from the process limit, whatever id it has inside.
+        user: dict[str, Any] = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.getuid() == 0 else {}
+        self._control, theirs = socket.socketpair()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self.process = subprocess.Popen(
+                [bwrap, *_options(network), python, *program(f"zygote.serve_forks({network})", "guest", "zygote")],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=self._errors,
+                cwd="/",
+                env={"PATH": PATH, **VARIABLES},
+                start_new_session=True,
+                **user,
+            )
+
+    def fork(self) -> SocketLink:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            except OSError:
+                self.process.wait()  # the greeting will fail, and say why
+        return SocketLink(ours)
+
+    def errors(self) -> str:
+        return "" if self._errors.closed else os.pread(self._errors.fileno(), 1000, 0).decode(errors="replace").strip()
+
+    def close(self) -> None:
+        self._control.close()
+        self._errors.close()
+        self.process.wait()
+
+
+_servers: dict[bool, _ForkServer] = {}
+_lock = threading.Lock()
+
+
+def start(spec: Spec) -> Link:
+    if spec.image:
+        raise CannotStart("it cannot run an image")
+    with _lock:
+        if spec.network in _servers and _servers[spec.network].process.poll() is not None:
+            _servers.pop(spec.network).close()
+        if spec.network not in _servers:
+            _servers[spec.network] = _ForkServer(spec.network)
+        server = _servers[spec.network]
+        link = server.fork()
+    return greet(link, agent_limits(spec, RLIMIT_NPROC=spec.processes + 1), 60, server.errors)
+
+
+@atexit.register
+def stop() -> None:
+    while _servers:
+        _servers.popitem()[1].close()
+
+
+def _options(network: bool) -> list[str]:
+    options = ["--unshare-all", "--unshare-user", "--as-pid-1", "--new-session", "--hostname", "sandbox"]
+    options += ["--uid", "1000", "--gid", "1000", "--proc", "/proc", *["--share-net"] * network]
+    for path in _SYSTEM + _FOR_NETWORK * network:
+        options += (
+            ["--ro-bind-try", path, path]
+            if path not in _SYSTEM or not Path(path).is_symlink()
+            else ["--symlink", str(Path(path).readlink()), path]
+        )
+    # Not bubblewrap's own /dev, which is writable and has terminals: all the sandboxes would share those.
+    for device in ("null", "zero", "full", "random", "urandom"):
+        options += ["--dev-bind", f"/dev/{device}", f"/dev/{device}"]
+    for name, target in {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}.items():
+        options += ["--symlink", f"/proc/self/fd{target}", f"/dev/{name}"]
+    return [*options, "--dir", "/dev/shm", "--dir", "/tmp", "--dir", "/work", "--remount-ro", "/", "--"]

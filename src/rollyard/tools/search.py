@@ -1,0 +1,49 @@
+"""The `search` tool: BM25 over a corpus on this machine, or a retrieval service."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rollyard.concurrency import call
+from rollyard.config import Count
+from rollyard.errors import InputError, Unavailable, secret
+from rollyard.tools.corpus import Index, passage
+from rollyard.tools.functions import function_operation
+from rollyard.tools.operation import Kit
+from rollyard.web import Peer
+
+# With its retries, a service that never answers fails as `Unavailable` before the call's own timeout blames the model.
+_SECONDS_AN_ATTEMPT = 8
+
+
+def search(
+    *, corpus: Path | None = None, url: str | None = None, token_env: str | None = None, top_k: Count = 3
+) -> Kit:
+    """A `url` takes the place of the `corpus`."""
+    find: Callable[[str, int], Awaitable[list[str]]]
+    peer = None
+    if url:
+        token = token_env and secret(token_env, "the retrieval service's token")
+        peer = Peer(url, token=token, timeout=_SECONDS_AN_ATTEMPT, most_at_once=512)
+        find = partial(_ask, peer)
+    elif corpus:
+        find = partial(call, None, Index(corpus).find)
+    else:
+        raise InputError("give it a corpus (a folder or a JSON Lines file) or a url")
+
+    async def run(query: str) -> str:
+        """Search the documents, and get the passages that match best."""
+        passages = await find(query, top_k) if query.strip() else []
+        return "\n\n".join(f"[{rank}] {text}" for rank, text in enumerate(passages, 1)) or "Nothing was found."
+
+    return Kit([function_operation(run, "search")], close=peer.aclose if peer else None)
+
+
+async def _ask(peer: Peer, query: str, count: int) -> list[str]:
+    """In the protocol of Search-R1's retrieval server, which other trainers speak too."""
+    answer: Any = await peer.post("", {"queries": [query], "topk": count, "return_scores": True})
+    try:
+        return [passage(hit["document"], "the retrieval service") for hit in answer["result"][0][:count]]
+    except (InputError, LookupError, TypeError):
+        raise Unavailable(f"the retrieval service's answer has no result[0][n].document: {answer!r:.200}") from None

@@ -1,0 +1,81 @@
+"""Asking another server for JSON, with retries for the failures that may pass."""
+
+import re
+from typing import Any
+
+import anyio
+import httpx
+import tenacity
+
+from rollyard.errors import InputError, Unavailable, one_line
+
+_ATTEMPTS = 5
+_LONGEST_WAIT = 60
+
+
+class Refused(Unavailable):
+    """An answer that asking again would not change."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Transient(Unavailable):
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message)
+        self.retry_after = min(float(retry_after), _LONGEST_WAIT) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else None
+
+
+class Peer:
+    def __init__(self, url: str, *, token: str | None, timeout: float, most_at_once: int) -> None:
+        try:
+            self._url = httpx.URL(url)
+        except httpx.InvalidURL:
+            self._url = httpx.URL()
+        if self._url.scheme not in ("http", "https") or not self._url.host:
+            raise InputError(f'"{url}" is not a URL: it must start with http:// or https://')
+        self._http = httpx.AsyncClient(
+            headers={"Authorization": f"Bearer {token.strip()}"} if token else {},
+            timeout=httpx.Timeout(timeout, connect=min(10, timeout)),
+            limits=httpx.Limits(max_connections=None),
+        )
+        self._slots = anyio.Semaphore(most_at_once)
+        self.has_answered = False
+
+    async def post(self, path: str, body: Any) -> Any:
+        """`path` is below the peer's URL, or is empty."""
+        url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{path}") if path else self._url
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_Transient),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS),
+            wait=_pause,
+            reraise=True,
+        )
+        async with self._slots:
+            return await retrying(self._post, url, body)
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def _post(self, url: httpx.URL, body: Any) -> Any:
+        shown = url.copy_with(userinfo=b"", query=None)
+        try:
+            response = await self._http.post(url, json=body)
+        except httpx.RequestError as error:
+            raise _Transient(f"no answer from {shown} ({one_line(error)})") from None
+        self.has_answered = True
+        fault = f"{shown} answered {response.status_code}: {' '.join(response.text[:400].split())}"
+        if response.status_code in (408, 409, 429) or response.is_server_error:
+            raise _Transient(fault, response.headers.get("Retry-After", ""))
+        if not response.is_success:
+            raise Refused(fault, response.status_code)
+        try:
+            return response.json()
+        except ValueError:
+            raise _Transient(f"{fault}, which is not JSON") from None
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    asked = getattr(state.outcome and state.outcome.exception(), "retry_after", None)
+    return tenacity.wait_random_exponential(multiplier=0.5)(state) if asked is None else float(asked)

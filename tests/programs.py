@@ -1,0 +1,23 @@
+"""The outside programs that tests need. Where one is missing its tests skip, but not under CI."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+FILESYSTEM_SERVER = Path(__file__).parent / "peers/node_modules/.bin/mcp-server-filesystem"
+IMAGE = "localhost/rollyard-test"
+
+
+def need(program, remedy="install it"):
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is missing: {remedy}")
+    return str(program)
+
+
+def need_image():
+    need("podman")
+    if subprocess.run(["podman", "image", "exists", IMAGE]).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the test image is missing: run .ci/make-image")
