@@ -14,6 +14,7 @@ from rollyard.config import Settings
 from rollyard.errors import RollyardError
 from rollyard.learning.losses import Terms, kl_penalty, policy_loss
 from rollyard.learning.scoring import Forest, inputs
+from rollyard.model.hardware import release_memory
 from rollyard.model.network import Network
 from rollyard.records import Lesson, Trace, Update
 from rollyard.tree import pack
@@ -90,6 +91,7 @@ class LocalTrainer:
             )
         self._optimizer.step()
         self._optimizer.zero_grad()
+        release_memory()
         return replace(update, grad_norm=norm.item())
 
     @torch.no_grad()

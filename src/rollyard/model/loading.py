@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
-import psutil
 import torch
 import transformers
 
 from rollyard.concurrency import Worker
 from rollyard.config import Settings
 from rollyard.errors import InputError, one_line
+from rollyard.model.hardware import pick_device, pick_dtype
 from rollyard.model.network import Network
 
 log = logging.getLogger(__name__)
@@ -66,32 +66,6 @@ def load(settings: Settings, worker: Worker | None = None, *, trainable: bool) -
         log.warning("This model runs flat, sharing no tokens, because %s", network.why_flat)
     stop = model.generation_config.eos_token_id
     return Loaded(network, tokenizer, [stop] if isinstance(stop, int) else stop or [], _context_length(model.config))
-
-
-def pick_device(name: str) -> torch.device:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    device = torch.device(next(kind for kind, there in available.items() if there) if name == "auto" else name)
-    if not available[device.type] or (device.index or 0) >= max(1, torch.cuda.device_count()):
-        raise InputError(f'device = "{name}": torch finds no such device on this machine')
-    return device
-
-
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    """On a CPU without bfloat16 instructions, that type is many times slower than float32."""
-    if name == "auto":
-        name = (
-            "bfloat16"
-            if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            else "float32"
-        )
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + held
-    return int(psutil.virtual_memory().available)
 
 
 def _base_of(adapter: str) -> str:

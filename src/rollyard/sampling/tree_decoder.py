@@ -6,7 +6,7 @@ import torch
 
 from rollyard.errors import RollyardError
 from rollyard.model.attention import Cache, Layout
-from rollyard.model.loading import free_memory
+from rollyard.model.hardware import free_memory
 from rollyard.model.network import Network
 from rollyard.sampling.streams import Stream, draw
 from rollyard.tree import Chain, TokenTree

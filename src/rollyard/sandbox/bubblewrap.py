@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from rollyard.sandbox.link import CannotStart, Link, SocketLink, Spec, agent_limits, greet, program
+from rollyard.sandbox.link import CannotStart, Link, SocketLink, Spec, agent_limits, greet, program, when_ready
 
 NOBODY = 65534
 PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -31,6 +31,7 @@ class _ForkServer:
         # The kernel exempts the host's root from the process limit, whatever id it has inside.
         user: dict[str, Any] = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.getuid() == 0 else {}
         self._control, theirs = socket.socketpair()
+        self._spare: tuple[Spec, Link] | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             self.process = subprocess.Popen(
@@ -44,19 +45,31 @@ class _ForkServer:
                 **user,
             )
 
-    def fork(self) -> SocketLink:
+    def take(self, spec: Spec) -> Link:
+        """A sandbox that nothing has run in. The next is forked now, to be ready if the same is asked for again."""
+        spare_spec, link = self._spare or (None, None)
+        if link and spare_spec != spec:
+            link.close()
+        link = link if link and spare_spec == spec else self._fork(spec)
+        self._spare = spec, self._fork(spec)
+        return link
+
+    def _fork(self, spec: Spec) -> Link:
         ours, theirs = socket.socketpair()
+        link = greet(SocketLink(ours), agent_limits(spec, RLIMIT_NPROC=spec.processes + 1))
         with theirs:
             try:
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
             except OSError:
-                self.process.wait()  # the greeting will fail, and say why
-        return SocketLink(ours)
+                self.process.wait()  # the link will be found dead, and `errors` will say why
+        return link
 
     def errors(self) -> str:
         return "" if self._errors.closed else os.pread(self._errors.fileno(), 1000, 0).decode(errors="replace").strip()
 
     def close(self) -> None:
+        if self._spare:
+            self._spare[1].close()
         self._control.close()
         self._errors.close()
         self.process.wait()
@@ -75,8 +88,8 @@ def start(spec: Spec) -> Link:
         if spec.network not in _servers:
             _servers[spec.network] = _ForkServer(spec.network)
         server = _servers[spec.network]
-        link = server.fork()
-    return greet(link, agent_limits(spec, RLIMIT_NPROC=spec.processes + 1), 60, server.errors)
+        link = server.take(spec)
+    return when_ready(link, 60, server.errors)
 
 
 @atexit.register

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollyard.sandbox.bubblewrap import NOBODY, VARIABLES
-from rollyard.sandbox.link import CannotStart, Link, SocketLink, Spec, agent_limits, greet, program
+from rollyard.sandbox.link import CannotStart, Link, SocketLink, Spec, agent_limits, greet, program, when_ready
 
 DEFAULT_IMAGE = "python:3.12-slim"
 _AGENT_MEMORY = 64 << 20
@@ -75,4 +75,4 @@ def _spawn(command: Sequence[str], spec: Spec, remove: Callable[[bool], None], *
             errors.seek(0)
             return errors.read().decode(errors="replace").strip()[-1000:]
 
-        return greet(SocketLink(ours, clean_up), agent_limits(spec), _TIME_TO_PULL, explain)
+        return when_ready(greet(SocketLink(ours, clean_up), agent_limits(spec)), _TIME_TO_PULL, explain)

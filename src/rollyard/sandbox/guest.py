@@ -32,7 +32,7 @@ LOAD_ALLOWANCE = 4
 
 _PR_SET_DUMPABLE = 4
 _TICK = 0.05
-libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.PyDLL(None, use_errno=True)
 
 
 def receive(descriptor: int) -> Any:
@@ -204,8 +204,6 @@ class Agent:
             os.closerange(3, 256)
             if self.alone:
                 libc.prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
-                with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-                    file.write(b"1000")  # if the machine runs out of memory, this goes before anything else
             for name, value in self.limits["rlimits"].items():
                 with suppress(ValueError):  # a lower limit holds already
                     resource.setrlimit(getattr(resource, name), (value, value))
@@ -227,8 +225,6 @@ class Agent:
 def _run_python(code: str) -> int:
     """Do what `python main.py` would, in an interpreter that has already started."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]
-    sys.stdout = sys.__stdout__ = open(1, "w", 1, encoding="utf-8", closefd=False)  # type: ignore[misc]
     sys.argv[:], sys.path[:0] = ["main.py"], [os.getcwd()]
     agent, main = sys.modules["__main__"], types.ModuleType("__main__")
     sys.modules.update(__main__=main, __agent__=agent)
@@ -268,8 +264,19 @@ def _numbers(path: str) -> list[int]:
         return [int(word) for word in file.read().split()]
 
 
+def warm_up() -> None:
+    """Do once what every fork would otherwise do for itself."""
+    with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"1000")  # if the machine runs out of memory, sandboxes go before anything else
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    compile("", "", "exec")
+    gc.freeze()
+    with suppress(AttributeError):  # a fork costs by the page, and compiling this file left many free ones
+        libc.malloc_trim(0)
+
+
 def serve_standard_streams() -> NoReturn:
     """The entry point where something else, such as a container engine, has made the sandbox."""
     incoming, outgoing = os.dup(0), os.dup(1)
-    gc.freeze()
+    warm_up()
     Agent(incoming, outgoing, receive(incoming)).serve()

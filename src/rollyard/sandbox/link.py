@@ -81,10 +81,16 @@ class SocketLink:
         return bytes(data)
 
 
-def greet(link: Link, opening: dict[str, Any], timeout: float, explain: Callable[[], str] = str) -> Link:
-    """Send the first message, and wait for the agent to be ready. `explain` gives what its process has printed."""
-    try:
+def greet(link: Link, opening: dict[str, Any]) -> Link:
+    """Send the first message. If the link is dead already, `when_ready` will say why."""
+    with suppress(OSError):
         link.send(json.dumps(opening).encode())
+    return link
+
+
+def when_ready(link: Link, timeout: float, explain: Callable[[], str] = str) -> Link:
+    """Wait for the answer to the greeting. `explain` gives what the agent's process has printed."""
+    try:
         fault = json.loads(link.receive(timeout)).get("error")
     except OSError as error:
         fault = str(error)

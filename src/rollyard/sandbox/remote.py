@@ -16,7 +16,7 @@ from websockets.sync.server import Server, ServerConnection, serve
 from rollyard.config import validate
 from rollyard.errors import InputError, RollyardError, one_line, secret
 from rollyard.sandbox.backends import start_here
-from rollyard.sandbox.link import LONGEST_MESSAGE, CannotStart, Link, Spec, greet
+from rollyard.sandbox.link import LONGEST_MESSAGE, CannotStart, Link, Spec, greet, when_ready
 
 _LONGEST_QUEUE = 1800
 
@@ -59,7 +59,7 @@ def start(spec: Spec, url: str, token_env: str) -> Link:
         if isinstance(error, InvalidStatus) and error.response.status_code == HTTPStatus.UNAUTHORIZED:
             raise InputError(f"the sandbox broker at {url} refuses the token in {token_env}") from None
         raise CannotStart(f"no sandbox broker answers at {url} ({one_line(error)})") from None
-    return greet(_WebSocketLink(connection), spec.model_dump(), _LONGEST_QUEUE)
+    return when_ready(greet(_WebSocketLink(connection), spec.model_dump()), _LONGEST_QUEUE)
 
 
 def broker(host: str, port: int, token: str, *, capacity: int, allow_network: bool) -> Server:

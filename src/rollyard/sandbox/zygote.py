@@ -10,50 +10,65 @@ from __future__ import annotations
 import _socket
 import ctypes
 import fcntl
-import gc
 import os
 import signal
 import struct
 from typing import Any, NoReturn
 
-from rollyard.sandbox.guest import Agent, libc, receive, send
+from rollyard.sandbox.guest import Agent, libc, receive, send, warm_up
 
 _NEW = {"mount": 0x20000, "uts": 0x4000000, "ipc": 0x8000000, "user": 0x10000000, "pid": 0x20000000, "net": 0x40000000}
 _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_BIND = 2, 4, 8, 4096
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _CAPABILITY_VERSION_3 = 0x20080522
+_CLONE3 = 435  # on every architecture
 _MOST_FILES = 20_000
 
 _CAPABILITY_HEADER = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
 _NO_CAPABILITIES = (ctypes.c_uint32 * 6)()
+_syscall = libc.syscall
+_syscall.argtypes = ctypes.c_long, ctypes.c_char_p, ctypes.c_size_t
 
 
 def serve_forks(network: bool) -> NoReturn:
     control = _socket.socket(fileno=0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps the sandboxes
-    for name in ("unshare", "mount", "capset", "prctl"):  # looked up once, here, and not in every fork
+    flags = sum(flag for kind, flag in _NEW.items() if kind != "net" or not network)
+    request = struct.pack("8Q", flags, 0, 0, 0, signal.SIGCHLD, 0, 0, 0)
+    identity = {
+        "setgroups": "deny",
+        "uid_map": f"{os.getuid()} {os.getuid()} 1",
+        "gid_map": f"{os.getgid()} {os.getgid()} 1",
+    }
+    for name in ("mount", "capset", "prctl"):  # looked up once, here, and not in every fork
         getattr(libc, name)
-    compile("", "", "exec")  # likewise the compiler's own start-up
-    gc.freeze()
+    warm_up()
     while True:
         _, passed, _, _ = control.recvmsg(1, _socket.CMSG_SPACE(4))
         if not passed:
             os._exit(0)
         [link] = struct.unpack("i", passed[0][2])
         try:
-            if os.fork() == 0:
-                _sandbox(link, network)
+            if _clone(request) == 0:
+                _sandbox(link, network, identity)
         except OSError as error:
             send(link, {"error": str(error)})
         os.close(link)
 
 
-def _sandbox(link: int, network: bool) -> NoReturn:
+def _clone(request: bytes) -> int:
+    """A fork straight into new namespaces, as their process 1. With `unshare` it would take two forks."""
+    result: int = _syscall(_CLONE3, request, len(request))
+    _check("making namespaces", result < 0)
+    return result
+
+
+def _sandbox(link: int, network: bool, identity: dict[str, str]) -> NoReturn:
     try:
         os.dup2(1, 0)  # closes the control socket
         limits = receive(link)
         try:
-            _isolate(limits, network)
+            _isolate(limits, network, identity)
         except OSError as error:
             send(link, {"error": str(error)})
         else:
@@ -62,16 +77,11 @@ def _sandbox(link: int, network: bool) -> NoReturn:
         os._exit(0)
 
 
-def _isolate(limits: dict[str, Any], network: bool) -> None:
-    """Returns in a new process: number 1 of its namespace, with no privileges."""
-    user, group = os.getuid(), os.getgid()
-    _check("unshare", libc.unshare(sum(flag for kind, flag in _NEW.items() if kind != "net" or not network)))
-    _write("/proc/self/setgroups", "deny")
-    _write("/proc/self/uid_map", f"{user} {user} 1")
-    _write("/proc/self/gid_map", f"{group} {group} 1")
-    if os.fork():
-        os._exit(0)
+def _isolate(limits: dict[str, Any], network: bool, identity: dict[str, str]) -> None:
+    """Furnish the new namespaces, and then give up the privileges that came with them."""
     _mount("proc", "/proc", "proc", _MS_NOSUID | _MS_NODEV | _MS_NOEXEC)
+    for name, text in identity.items():
+        _write(f"/proc/self/{name}", text)
     # In a user namespace of its own making, the code could mount as much memory as it liked.
     _write("/proc/sys/user/max_user_namespaces", "0")
     _mount("tmpfs", "/work", "tmpfs", _MS_NOSUID | _MS_NODEV, f"size={limits['disk']},nr_inodes={_MOST_FILES}")

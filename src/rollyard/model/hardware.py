@@ -1,0 +1,41 @@
+"""The device and type that suit this machine, and its memory."""
+
+import ctypes
+import sys
+
+import psutil
+import torch
+
+from rollyard.errors import InputError
+
+
+def pick_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    device = torch.device(next(kind for kind, there in available.items() if there) if name == "auto" else name)
+    if not available[device.type] or (device.index or 0) >= max(1, torch.cuda.device_count()):
+        raise InputError(f'device = "{name}": torch finds no such device on this machine')
+    return device
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """On a CPU without bfloat16 instructions, that type is many times slower than float32."""
+    if name == "auto":
+        name = (
+            "bfloat16"
+            if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            else "float32"
+        )
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + held
+    return int(psutil.virtual_memory().available)
+
+
+def release_memory() -> None:
+    """Hand freed memory back to the system. Otherwise glibc keeps a backward pass's, and the sampler's comes on top."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
