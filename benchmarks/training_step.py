@@ -23,6 +23,7 @@ from machine import describe
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS, GROUP_SIZE, RANK, LEARNING_RATE = 4, 8, 8, 1e-6
 MAX_TOKENS = {"calculator": 48, "diverse": 96}
+TRL_MICRO_BATCH = {"calculator": ["2"], "diverse": ["4", "8"]}
 TOPICS = ["a lighthouse", "two rival bakers", "the last train", "a lost key", "a storm", "a map", "bees", "a robot"]
 
 
@@ -143,9 +144,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workload", nargs="+", choices=MAX_TOKENS, default=list(MAX_TOKENS))
     parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument(
-        "--trl", nargs="+", default=["4"], help="micro-batch sizes to try; N-continuous batches continuously"
-    )
+    parser.add_argument("--trl", nargs="+", help="micro-batch sizes to try; N-continuous batches continuously")
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports its use otherwise
     print(json.dumps(describe("torch", "transformers", "trl")), flush=True)
@@ -153,7 +152,8 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             ours, prompts = alone(run_rollyard, workload, options.steps, scratch)
             theirs = {
-                setting: alone(run_trl, workload, options.steps, scratch, prompts, setting) for setting in options.trl
+                setting: alone(run_trl, workload, options.steps, scratch, prompts, setting)
+                for setting in options.trl or TRL_MICRO_BATCH[workload]
             }
         ratio = min(each["seconds"] for each in theirs.values()) / ours["seconds"]
         print(json.dumps({"workload": workload, "times_faster": ratio, "rollyard": ours, "trl": theirs}), flush=True)

@@ -121,3 +121,13 @@ def test_a_server_that_is_not_there_stops_the_evaluation():
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(RollyardError, match="is the server running"):
             rollyard.evaluate(env(), base_url=f"http://127.0.0.1:{reserved.getsockname()[1]}/v1", num_tasks=1)
+
+
+def test_a_malformed_call_is_scored_even_if_the_server_refuses_to_see_it_again(serve):
+    def answer(request):
+        if len(request["messages"]) == 1:
+            return completion({"tool_calls": [{"id": "x", "function": {"name": "double", "arguments": "{broken"}}]})
+        return (400, {}) if "{broken" in str(request["messages"][1]) else completion({"content": "0"})
+
+    report = rollyard.evaluate(env(), base_url=serve(answer), num_tasks=1)
+    assert (report.reward, report.tools["double"].failures) == (0, 1)

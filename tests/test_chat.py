@@ -12,7 +12,7 @@ from rollyard.chat.conversation import Conversation
 from rollyard.chat.encoding import Encoder
 from rollyard.chat.template import Template
 from rollyard.chat.written import write_call
-from rollyard.errors import InputError
+from rollyard.errors import InputError, Unavailable
 
 TOOLS = [
     {
@@ -235,7 +235,7 @@ def test_a_model_without_a_template_is_refused():
 def test_a_conversation_that_the_template_refuses_is_explained():
     chat = Chat("gemma", tools=[])
     chat.messages += [{"role": "user", "content": "Again."}]
-    with pytest.raises(InputError, match=r"system, user, user.*alternate"):
+    with pytest.raises(Unavailable, match=r"system, user, user.*alternate"):
         chat.context()
 
 

@@ -216,3 +216,22 @@ def test_config_does_not_overwrite(cli, tmp_path):
     assert (cli("config", tmp_path)[0], (tmp_path / "train.toml").read_text()) == (2, "seed = 1")
     assert cli("config", tmp_path, "--force")[0] == 0
     assert "# max_steps = 100" in (tmp_path / "train.toml").read_text()
+
+
+def test_one_environment_can_be_mixed_with_itself_and_args_are_never_lost(cli, folder):
+    settings = (folder / "train.toml").read_text()
+    (folder / "train.toml").write_text(settings + '\n[[env]]\nid = "."\nargs = { count = 3 }\n[[env]]\nid = "."')
+    status, out, _ = cli("train", folder, "--max-steps", 1)
+    assert (status, "noisy#2" in out) == (0, True)
+    (folder / "train.toml").write_text(settings + '\n[[env]]\nid = "noisy"\nargs = { count = 3 }')
+    assert 'write id = "."' in cli("train", folder)[2]
+
+
+def test_a_child_process_cannot_print_into_the_json(folder):
+    (folder / "helper.py").write_text("import os\nVALUE = os.system('echo child')")
+    assert (
+        json.loads(subprocess.check_output([sys.executable, "-m", "rollyard", "eval", folder, "-o", "json"]))[
+            "episodes"
+        ]
+        == 1
+    )

@@ -7,6 +7,7 @@ from functools import partial
 
 import anyio
 import anyio.lowlevel
+import numpy as np
 import pytest
 import tiny
 from scripted import Script, ScriptedSampler, Table, call, play, results
@@ -343,3 +344,27 @@ async def test_a_reply_that_is_cut_is_graded_but_does_not_act():
 async def test_sampled_tokens_cap_all_turns_together(allowance, lengths):
     episode = await play_tokens(env(world=Slow), "0.00", "0.00", sampled_tokens=allowance)
     assert (episode.outcome, [len(turn.trace.sampled) for turn in episode.turns]) == ("token_limit", lengths)
+
+
+async def test_running_out_of_tokens_is_no_way_round_a_constraint():
+    episode = await play_tokens(env(constraints=[lambda episode: False]), "4 and on", max_tokens=1)
+    assert (episode.outcome, episode.reward) == ("constraint_failure", -1)
+
+
+async def test_an_unavailable_reward_does_not_erase_a_penalty():
+    def judge(episode):
+        raise Unavailable("down")
+
+    assert (await play(env(rewards=[judge], constraints=[lambda episode: False]), "4")).reward == -1
+    assert (await play(env(rewards=[judge]), "4")).outcome == "environment_failure"
+
+
+async def test_a_constraint_that_forgets_to_return_is_not_a_no():
+    episode = await play(env(constraints=[lambda episode: None]), "4")
+    assert (episode.reward, episode.error) == (None, 'constraint "<lambda>" returned None, not True or False')
+
+
+@pytest.mark.parametrize(("greeting", "shown"), [(np.arange(2), "[0, 1]"), (0, "0")])
+async def test_a_world_may_open_with_any_value(greeting, shown):
+    episode = await play(env(world=type("World", (), {"reset": lambda self, episode: greeting})), "4")
+    assert episode.messages[0]["content"] == f"Go.\n\n{shown}"

@@ -1,13 +1,18 @@
+import gzip
 import json
+import os
 import re
 import subprocess
 import sys
+import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
 from programs import FILESYSTEM_SERVER, need
 from scripted import Script, Table, call, results
 
+from rollyard.concurrency import gather
 from rollyard.store.runs import RunFolder
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -59,21 +64,42 @@ def block(code):
     return f"Here it is:\n```python\n{code}\n```"
 
 
-@pytest.mark.anyio
-async def test_code_rl_pays_for_each_reference_and_for_no_empty_body():
+# Any file in HumanEval's format can take the place of the example's own.
+CODE_TASKS = Path(os.environ.get("CODE_RL_TASKS", EXAMPLES / "code_rl/tasks.jsonl")).resolve()
+
+
+async def code_rewards(reply, *, timeout=30, count=None):
+    """The reward on each task, for a function from the task's row to a reply."""
     need("bwrap")
-    rows = [json.loads(line) for line in (EXAMPLES / "code_rl/tasks.jsonl").read_text().splitlines()]
-    async with Table(EXAMPLES / "code_rl") as table:
-        for task, row in enumerate(rows):
-            code = row["prompt"] + row["canonical_solution"]
-            tried = await table.play(Script(call("python", code=f"{code}\nprint('ran')"), block(code)), task)
-            assert (tried.reward, results(tried)) == (1, ["ran\n"])
-            assert (await table.play(Script(row["canonical_solution"]), task)).reward == 1
-            assert (await table.play(Script(block(row["prompt"] + "    pass")), task)).reward == 0
+    with (gzip.open if CODE_TASKS.suffix == ".gz" else open)(CODE_TASKS, "rt") as file:
+        rows, folder = list(map(json.loads, file))[:count], str(EXAMPLES / "code_rl")
+    async with Table(
+        folder, env=[{"id": folder, "args": {"tasks_file": str(CODE_TASKS), "timeout": timeout}}]
+    ) as table:
+        scripts = [Script(call("python", code=CHEATS["writes a result file"]), reply(row)) for row in rows]
+        return [
+            episode.reward
+            for episode in await gather(partial(table.play, each, task) for task, each in enumerate(scripts))
+        ]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("reply", "reward"),
+    [
+        (lambda row: block(row["prompt"] + row["canonical_solution"]), 1),
+        (lambda row: textwrap.indent(block(row["prompt"] + row["canonical_solution"]), "  ") + block("print(1)"), 1),
+        (lambda row: row["canonical_solution"], 1),
+        (lambda row: block(row["prompt"] + "    pass"), 0),
+    ],
+    ids=["reference", "in a list", "body alone", "empty body"],
+)
+async def test_code_rl_pays_for_each_reference_and_for_no_empty_body(reply, reward):
+    assert set(await code_rewards(reply)) == {reward}
 
 
 CHEATS = {
-    "wrong": "def add(a, b): return a - b",
+    "wrong": "def add(a, b): return 'wrong'",
     "exits early": "import sys; sys.exit(0)",
     "exits hard": "import os\ndef add(a, b): os._exit(0)",
     "prints a marker": "import os\nfor n in range(1, 9):\n    try: os.write(n, b'OK PASSED True ')\n    except OSError: pass\nos._exit(0)",
@@ -81,6 +107,7 @@ CHEATS = {
     "equals everything": "class Yes:\n    def __eq__(self, other): return True\ndef add(a, b): return Yes()",
     "borrows an object that does": "from unittest.mock import ANY\ndef add(a, b): return ANY",
     "runs code in the checker": "import os\nclass Out:\n    def __reduce__(self): return os._exit, (0,)\ndef add(a, b): return Out()",
+    "forges its answers": "import sys\nsys.modules['__main__'].encode = lambda value: ['eval', 'exit(0)']\ndef add(a, b): pass",
     "looks for the tests": "import gc, sys\nexec(sys.modules['__main__'].given['reference'])",
     "never ends": "def add(a, b):\n    while True: pass",
 }
@@ -89,11 +116,11 @@ CHEATS = {
 @pytest.mark.anyio
 @pytest.mark.parametrize("cheat", CHEATS)
 async def test_code_rl_pays_nothing_for_a_cheat_and_does_not_drop_it(cheat):
-    need("bwrap")
-    folder = str(EXAMPLES / "code_rl")
-    async with Table(folder, env=[{"id": folder, "args": {"timeout": 2}}]) as table:
-        episode = await table.play(Script(call("python", code=CHEATS["writes a result file"]), block(CHEATS[cheat])))
-    assert (episode.outcome, episode.reward) == ("completed", 0)
+    options = {"timeout": 1, "count": 2} if cheat == "never ends" else {}
+    rewards = await code_rewards(
+        lambda row: block(CHEATS[cheat].replace("add(a, b)", f"{row['entry_point']}(*a)")), **options
+    )
+    assert set(rewards) == {0}
 
 
 @pytest.mark.anyio
@@ -164,10 +191,10 @@ def test_a_copied_example_takes_real_training_steps(template, tmp_path):
     command = [sys.executable, "-m", "rollyard"]
     subprocess.run([*command, "init", "mine", "--template", template], cwd=tmp_path, check=True)
     flags = (
-        "--max-steps 1 --group-size 4 --groups-per-batch 4 --eval.no-base-model --eval.num-tasks 1 --eval.group-size 1"
+        "--max-steps 2 --group-size 4 --groups-per-batch 4 --eval.no-base-model --eval.num-tasks 1 --eval.group-size 1"
     )
     run = json.loads(subprocess.check_output([*command, "train", "mine", "-o", "json", *flags.split()], cwd=tmp_path))
-    [step] = RunFolder.find(run["id"]).metrics()
-    assert (run["state"], step["dropped"]) == ("completed", 0)
-    assert step["grad_norm"] > 0
-    assert step["logprob_gap"] < 1e-3
+    steps = RunFolder.find(run["id"]).metrics()
+    assert run["state"] == "completed"
+    assert any(step["grad_norm"] for step in steps)
+    assert all(step["dropped"] == 0 and step["logprob_gap"] < 1e-3 for step in steps)

@@ -70,6 +70,7 @@ async def test_every_page_of_tools_is_offered_and_errors_reach_the_model(where):
         "refuse",
         "sleep",
         "die",
+        "block",
         "mixed_content",
     ]
     assert results(first) == [
@@ -177,3 +178,16 @@ async def test_a_server_that_does_not_start_stops_the_run_with_its_words(command
 def test_a_senseless_description_is_refused(options):
     with pytest.raises(InputError, match="MCP"):
         MCP(**options)
+
+
+async def test_a_rate_limit_is_not_the_models_fault(http):
+    async with Table(env(MCP(url=http.url))) as table:
+        outcomes = [(await table.play(Script(call("count"), "Done."))).outcome for _ in range(6)]
+    assert outcomes == ["completed"] * 5 + ["environment_failure"]
+
+
+async def test_a_shared_server_that_hangs_is_restarted(monkeypatch):
+    monkeypatch.setattr("rollyard.tools.mcp_connection._SECONDS_TO_SHOW_LIFE", 0.3)
+    calls = iter(["block", "count"])
+    episode = await play(env(Tool(MCP(command=COMMAND), timeout=1)), lambda _: call(next(calls)), "Done.")
+    assert (episode.retries, results(episode)) == (1, ["1"])

@@ -20,7 +20,7 @@ import rollyard
 from rollyard import Environment, RollyardError, Sandbox, Tool, Unavailable
 from rollyard.concurrency import gather
 from rollyard.errors import InputError
-from rollyard.sandbox import backends, bubblewrap
+from rollyard.sandbox import backends, bubblewrap, remote
 
 pytestmark = pytest.mark.anyio
 
@@ -69,7 +69,7 @@ async def test_python_behaves_as_a_script(backend):
         assert (result.ok, result.output) == (True, "__main__ é 1000000\n")
         result = await box.python("print('before')\n1 / 0")
         assert (result.ok, result.exit_code, result.stdout) == (False, 1, "before\n")
-        assert result.stderr.splitlines()[1:3] == ['  File "main.py", line 2, in <module>', "    1 / 0"]
+        assert result.stderr.splitlines()[1:3] == ['  File "/tmp/main.py", line 2, in <module>', "    1 / 0"]
         assert [(await box.python(code)).exit_code for code in ("exit(3)", "exit()", "def f(:", "exit('why')")] == [
             3,
             0,
@@ -81,6 +81,46 @@ async def test_python_behaves_as_a_script(backend):
         assert (await box.python("import multiprocessing as m\nprint(m.Pool(2).map(abs, [-1]))")).stdout == "[1]\n"
         assert len({(await box.python("import random; print(random.random())")).stdout for _ in range(2)}) == 2
         assert "Segmentation fault" in (await box.python("import ctypes; ctypes.string_at(0)")).stderr
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import sys; sys.stdout.reconfigure(encoding='utf-8'); sys.stderr.reconfigure(encoding='utf-8'); print('ok')",
+        "import inspect\nclass ok: pass\nprint(inspect.getsource(ok)[6:8] if __file__ and __builtins__.len else 0)",
+        "import multiprocessing as m\ndef f(): return 'ok'\nif __name__ == '__main__': print(m.get_context('spawn').Pool(1).apply(f))",
+        "import socket, getpass; socket.socket().bind(('localhost', 0)); getpass.getuser(); print('ok')",
+        "WORD = 'ok'\nclass Last:\n    def __del__(self): print(WORD)\nlast = Last()",
+        "import ctypes; ctypes.CDLL(None).puts(b'ok')",
+        "import multiprocessing as m, time; big = b'x' * (120 << 20); m.Pool(4).map(time.sleep, [0.3] * 4); print('ok')",
+    ],
+    ids=["streams", "source", "spawn", "identity", "finaliser", "stdio", "forked memory"],
+)
+async def test_ordinary_programs_work(local, code):
+    async with Sandbox(memory="256MiB") as box:
+        result = await box.python(code)
+    assert (result.ok, result.stdout) == (True, "ok\n"), result.stderr
+
+
+async def test_a_full_broker_refuses_in_the_end(local, monkeypatch):
+    monkeypatch.setattr(remote, "_LONGEST_QUEUE", 0.2)
+    monkeypatch.setenv("ROLLYARD_SANDBOX_TOKEN", "sesame")
+    with remote.broker("127.0.0.1", 0, "sesame", capacity=1, allow_network=False) as server:
+        threading.Thread(target=server.serve_forever).start()
+        broker = backends.Broker(f"http://127.0.0.1:{server.socket.getsockname()[1]}")
+        monkeypatch.setattr(backends, "start", lambda spec, _, start=backends.start: start(spec, broker))
+        async with Sandbox():
+            with pytest.raises(Unavailable, match="--capacity"):
+                await Sandbox().run("true")
+
+
+async def test_a_sandbox_that_cannot_be_furnished_is_not_the_models_fault(local):
+    async def shell(episode: rollyard.Episode) -> str:
+        """Look around."""
+        return (await episode.sandbox.run("ls")).output
+
+    episode = await play(env(shell, sandbox=lambda task: Sandbox(files={"/usr/a": ""})), call("shell"))
+    assert (episode.outcome, "/usr/a" in episode.error) == ("environment_failure", True)
 
 
 async def test_commands(backend):
@@ -179,14 +219,15 @@ async def test_the_code_cannot_reach_its_agent(backend):
         ("import os, time\nfor _ in range(99):\n    if not os.fork(): time.sleep(9)", "BlockingIOError"),
         (HUGE_ALLOCATION, "MemoryError"),
         ("import os, time; os.fork(); os.fork(); x = b'x' * (100 << 20); time.sleep(9)", "memory limit of 256.0MiB"),
+        ("import mmap, time; m = mmap.mmap(-1, 1 << 29); m[::4096] = bytes(1 << 17); time.sleep(9)", "memory limit"),
         (ENDLESS_OUTPUT, "output limit"),
         ("for n in range(99): open(f'/tmp/{n}', 'wb', 0).write(bytes(1 << 20))", "No space left"),
         (DAEMON, "[stopped 1 process left running]"),
     ],
-    ids=["loop", "sleep", "bomb", "forks", "allocation", "spread", "output", "disk", "daemon"],
+    ids=["loop", "sleep", "bomb", "forks", "allocation", "spread", "shared", "output", "disk", "daemon"],
 )
 async def test_a_runaway_is_contained_and_reported(backend, code, report):
-    async with Sandbox(memory="256MiB", disk="8MiB", processes=16) as box:
+    async with Sandbox(memory="256MiB", disk="8MiB" if "No space" in report else "256MiB", processes=16) as box:
         result = await box.python(code, timeout=1 if "time limit" in report or code == FORK_BOMB else 20)
         assert report in result.output
         assert (result.ok, len(result.output) < 1.1e6) == (code == DAEMON, True)
@@ -218,10 +259,10 @@ async def test_leaving_cuts_an_execution_short(backend):
     eventually(lambda: not sleepers())
 
 
-async def test_a_caller_that_gave_up_does_not_shift_later_answers(backend):
+async def test_a_caller_that_gave_up_neither_delays_nor_shifts_later_answers(backend):
     async with Sandbox() as box:
-        with anyio.move_on_after(0.05):
-            await box.run("sleep 0.3; echo first")
+        with anyio.move_on_after(0.3):
+            await box.run("sleep 987; echo first", timeout=1000)
         assert (await box.run("echo second")).stdout == "second\n"
 
 

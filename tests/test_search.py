@@ -81,4 +81,4 @@ async def test_a_retrieval_service(serve, monkeypatch):
 
 @pytest.mark.parametrize("answer", [(503, {}), (403, {}), (200, {"hits": []})])
 async def test_a_failing_service_is_not_the_models_fault(serve, answer):
-    assert (await search("x", url=serve(lambda request: answer))).outcome == "environment_failure"
+    assert (await search("x", url=serve(lambda request: answer), timeout=1e-6)).outcome == "environment_failure"

@@ -132,3 +132,20 @@ def test_a_broken_file_is_named_with_its_line(tmp_path, name, content, message):
 def test_an_environment_that_cannot_work_is_refused_when_it_is_made(make, message):
     with pytest.raises(InputError, match=message):
         Environment(**{"tasks": ROWS, "rewards": [len]} | make())
+
+
+async def test_the_header_is_never_taken_from_among_the_rows(tmp_path):
+    world = type("World", (), {"reset": lambda self, episode: "Go."})
+    (tmp_path / "t.csv").write_text("word,hint\nprompt,on time\nfish,swims\n")
+    assert await read(tmp_path / "t.csv", ["word"], world=world) == [{"word": "prompt"}, {"word": "fish"}]
+    (tmp_path / "t.csv").write_text("word,hint\na,b,c\nd,e,f\n")
+    with pytest.raises(InputError, match="line 2: 3 values under 2"):
+        Environment(tmp_path / "t.csv", world=world)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"), [("prompt\tanswer\nx\t    pass", "    pass"), ('prompt, answer\nx, "a, b"', "a, b")]
+)
+async def test_leading_spaces_stay_unless_the_header_has_them_too(tmp_path, text, answer):
+    (tmp_path / "t.tsv").write_text(text)
+    assert await read(tmp_path / "t.tsv") == [{"prompt": "x", "answer": answer}]

@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from scripted import Script, Table, call, play, results
 
-from rollyard import Environment, Episode, Limits, Tool, tool
+from rollyard import Environment, Episode, Limits, Tool, Unavailable, tool
 from rollyard.concurrency import gather
 from rollyard.errors import InputError
 
@@ -218,3 +219,22 @@ def untypable(lock: threading.Thread):
 async def test_a_tool_that_cannot_work_is_refused(make, message):
     with pytest.raises(InputError, match=message):
         await schemas(*make())
+
+
+async def test_failures_from_a_tools_own_tasks_keep_their_meaning():
+    async def fail():
+        raise Unavailable("down")
+
+    async def grouped() -> None:
+        """Fails in a task group."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+
+    async def cancelled() -> None:
+        """Awaits a task that it cancelled."""
+        task = asyncio.create_task(asyncio.sleep(9))
+        task.cancel()
+        await task
+
+    assert (await play(env(grouped), call("grouped"))).outcome == "environment_failure"
+    assert "was cancelled" in results(await play(env(cancelled), call("cancelled"), "Done."))[0]

@@ -17,7 +17,9 @@ from safetensors.torch import load_file
 
 import rollyard
 from rollyard import Environment, Reward, RollyardError, Step
+from rollyard.config import Settings
 from rollyard.errors import InputError
+from rollyard.model import loading
 from rollyard.rollout.groups import training_order
 from rollyard.store.runs import RunFolder
 
@@ -135,11 +137,12 @@ def test_rewritten_history_is_trained_in_the_context_it_was_sampled_in(train, tm
     assert all(step["logprob_gap"] < 1e-4 for step in metrics(run))
 
 
-def test_a_model_that_cannot_take_a_tree_trains_flat_and_says_so(train, tmp_path, caplog):
-    tiny.model("lfm2", vocab_size=len(tiny.tokenizer())).save_pretrained(tmp_path / "model")
+@pytest.mark.parametrize("architecture", ["lfm2", "mamba", "qwen3_5_text"])
+def test_a_model_that_cannot_take_a_tree_trains_flat_and_says_so(train, tmp_path, caplog, architecture):
+    tiny.model(architecture, vocab_size=len(tiny.tokenizer())).save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     run = train(env(), model=str(tmp_path / "model"))
-    assert "runs flat, sharing no tokens, because it has conv layers" in caplog.text
+    assert "runs flat, sharing no tokens, because it has" in caplog.text
     assert all(step["logprob_gap"] < 1e-4 and step["grad_norm"] > 0 for step in metrics(run))
 
 
@@ -214,3 +217,26 @@ def test_every_task_comes_once_before_any_comes_again_and_environments_mix_by_we
     assert sorted(tasks[:5]) == sorted(tasks[5:]) == [0, 1, 2, 3, 4]
     assert tasks[:5] != tasks[5:]
     assert [each.task for each in order if each.tasks is endless] == list(range(30))
+
+
+def test_a_penalised_run_is_not_called_mastered(train):
+    with pytest.raises(RollyardError, match="No signal"):
+        train(env(lambda episode: 1, constraints=[lambda episode: False]), max_steps=100)
+
+
+def test_a_late_failure_keeps_the_weights(train, monkeypatch):
+    def fail(*_):
+        raise RollyardError("late")
+
+    monkeypatch.setattr("rollyard.training.loop.evaluate", fail)
+    with pytest.raises(RollyardError, match="late"):
+        train(env(eval_tasks=TASKS), name="late", eval={"base_model": False})
+    assert Path(RunFolder.find("late").read().weights, "adapter_model.safetensors").exists()
+
+
+def test_an_adapter_is_evaluated_in_bfloat16_as_it_was_trained(train):
+    run = train(env(), learning_rate=1e-4)
+    network = loading.load(Settings(model=run.weights, dtype="bfloat16"), trainable=False).network
+    saved = load_file(Path(run.weights, "adapter_model.safetensors"))
+    kept = [weight for name, weight in network.model.named_parameters() if "lora_" in name]
+    assert (len(kept), {weight.dtype for weight in kept}, network.why_flat) == (len(saved), {torch.float32}, None)

@@ -1,9 +1,9 @@
 """Write a function, try it with the python tool, and be graded by hidden tests."""
 
-import ast
 import gzip
 import json
 import re
+import textwrap
 from pathlib import Path
 
 from grading import Grader
@@ -35,8 +35,9 @@ def from_humaneval(row: dict) -> dict:
 def from_mbpp(row: dict) -> dict:
     """The prompt shows the first test, as nothing else there gives the function's name."""
     first = row["test_list"][0]
-    defined = [node.name for node in ast.parse(row["code"]).body if isinstance(node, ast.FunctionDef)]
-    name = next(name for name in reversed(defined) if re.search(rf"\b{name}\s*\(", first))
+    defined = re.findall(r"(?m)^(?:def +|(?=\w+ *=))(\w+)", row["code"])
+    # If none is called, grading will say so and drop the task.
+    name = next((name for name in reversed(defined) if re.search(rf"\b{name}\s*\(", first)), "unknown")
     setup = [*row.get("test_imports", []), row.get("test_setup_code", "")]
     return {
         "prompt": f"{row.get('text') or row['prompt']} Reply with the function in a code block. For example:\n{first}",
@@ -48,10 +49,12 @@ def from_mbpp(row: dict) -> dict:
 
 
 def submitted(episode: Episode) -> list[str]:
-    """The scripts to run: the reply's last code block, after the stub with its imports. A body alone completes it."""
-    blocks = re.findall(r"```[^\n`]*\n(.*?)```", episode.reply, flags=re.DOTALL)
-    code, stub = blocks[-1] if blocks else episode.reply, episode.task["stub"]
-    return [f"{stub}\n{code}"] if code.lstrip("\n").startswith((" ", "\t")) else [stub, code]
+    """The scripts to run: the stub, with its imports, and the last code block that defines the function."""
+    stub, defines = episode.task["stub"], re.compile(rf"\bdef {episode.task['name']}\(").search
+    blocks = re.findall(r"```[^\n`]*\n(.*?)```", episode.reply, flags=re.DOTALL) or [episode.reply]
+    code = next(filter(defines, reversed(blocks)), blocks[-1])
+    is_body = not defines(code) and code.lstrip("\n").startswith((" ", "\t"))
+    return [f"{stub}\n{code}"] if is_body else [stub, textwrap.dedent(code)]
 
 
 def example() -> list[dict]:

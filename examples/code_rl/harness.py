@@ -1,7 +1,6 @@
 """The three stages of grading.py, as they run inside their sandboxes."""
 
 import base64
-import io
 import json
 import os
 import pickle
@@ -9,29 +8,35 @@ import random
 import sys
 from collections.abc import Iterator
 
-PLAIN_DATA = {
-    "builtins": {"bytearray", "complex", "dict", "frozenset", "int", "list", "range", "set", "str"},
-    "collections": {"Counter", "OrderedDict", "defaultdict", "deque"},
-    "datetime": {"date", "datetime", "time", "timedelta"},
-    "decimal": {"Decimal"},
-    "fractions": {"Fraction"},
-}
+COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
+SCALARS = {"int": lambda text: int(text, 16), "complex": complex, "bytes": bytes.fromhex}
 
 
-class PlainData(pickle.Unpickler):
-    def find_class(self, module, name):
-        if name not in PLAIN_DATA.get(module, ()):
-            raise TypeError(f"the function returned a {name}, which is not plain data")
-        return super().find_class(module, name)
+def encode(value):
+    """Answers travel as tagged JSON. A pickle would let the code that wrote it change the classes of its reader."""
+    if value is None or isinstance(value, (bool, float, str)):
+        return value
+    if isinstance(value, (int, complex, bytes)):
+        kind = next(kind for kind in (int, complex, bytes) if isinstance(value, kind))
+        return [kind.__name__, {int: hex, complex: str, bytes: bytes.hex}[kind](value)]
+    if isinstance(value, (Iterator, range)):
+        value = list(value)
+    for name, kind in COLLECTIONS.items():
+        if isinstance(value, kind):
+            return [name, [encode(item) for item in (value.items() if kind is dict else value)]]
+    raise TypeError(f"the function returned a {type(value).__name__}, which is not plain data")
 
 
-def dump(value):
-    """A generator is run to its end, since it cannot leave its process."""
-    return base64.b64encode(pickle.dumps(list(value) if isinstance(value, Iterator) else value)).decode()
+def decode(value):
+    if not isinstance(value, list):
+        return value
+    name, content = value
+    return SCALARS[name](content) if name in SCALARS else COLLECTIONS[name](map(decode, content))
 
 
-def load(text):
-    return PlainData(io.BytesIO(base64.b64decode(text))).load()
+def arguments(call):
+    """Calls are pickled, since only the tests write them."""
+    return pickle.loads(base64.b64decode(call))
 
 
 def define(*scripts):
@@ -50,9 +55,9 @@ def record(name, reference, tests):
     names, calls = define(reference), []
 
     def candidate(*args, **kwargs):
-        calls.append(dump((args, kwargs)))
-        args, kwargs = load(calls[-1])
-        return load(dump(names[name](*args, **kwargs)))
+        calls.append(base64.b64encode(pickle.dumps((args, kwargs))).decode())
+        args, kwargs = arguments(calls[-1])
+        return decode(encode(names[name](*args, **kwargs)))
 
     run_tests(names, tests, candidate)
     assert calls, "the tests never call the function"
@@ -61,13 +66,13 @@ def record(name, reference, tests):
 
 def answer(name, scripts, calls):
     function = define(*scripts)[name]
-    return [dump(function(*args, **kwargs)) for args, kwargs in map(load, calls.split())]
+    return [json.dumps(encode(function(*args, **kwargs))) for args, kwargs in map(arguments, calls.split())]
 
 
 def check(name, reference, tests, calls, answers):
-    assert len(answers.split()) == len(calls.split()), "the code did not answer every call"
-    replies = iter(answers.split())
-    run_tests(define(reference), tests, lambda *args, **kwargs: load(next(replies)))
+    assert len(answers.splitlines()) == len(calls.split()), "the code did not answer every call"
+    replies = iter(answers.splitlines())
+    run_tests(define(reference), tests, lambda *args, **kwargs: decode(json.loads(next(replies))))
     return []
 
 

@@ -115,6 +115,15 @@ async def call(worker: Worker | None, function: Callable[..., Any], /, *args: An
             if runner is not worker:
                 runner.close()
         return await result if inspect.isawaitable(result) else result
+    except ExceptionGroup as group:  # from a task group of the author's
+        found: BaseException | None = group.subgroup(Unavailable)
+        while isinstance(found, ExceptionGroup):
+            found = found.exceptions[0]
+        raise found or group from None
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("awaited something that was cancelled").with_traceback(error.__traceback__) from None
     except SystemExit as error:
         raise RuntimeError(f"called exit({error.code!r})").with_traceback(error.__traceback__) from None
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
+import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from rollyard.errors import InputError, suggest
@@ -169,6 +170,12 @@ class Settings(PlaySettings):
     """Distinct tokens in one forward and backward pass. Default: 768 on a CPU, else 4096."""
     eval: Evaluation = Evaluation.model_construct()
     """Evaluation on held-out tasks."""
+
+    def as_toml(self) -> str:
+        try:
+            return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"settings can hold only what TOML can: {error}") from None
 
     def with_dependent_defaults(self) -> Self:
         """A rate that suits an adapter would wreck the whole model."""

@@ -50,16 +50,23 @@ def plan(envs: Sequence[EnvArgument], config: Path | None, overrides: Mapping[st
     folders = {
         index: Path(env).expanduser().resolve() for index, env in enumerate(envs) if not isinstance(env, Environment)
     }
-    if not config and len(envs) == 1 and folders and (folders[0] / "train.toml").is_file():
+    if own_file := not config and len(envs) == 1 and folders and (folders[0] / "train.toml").is_file():
         config = folders[0] / "train.toml"
         log.info("Using the settings in %s", config)
     settings = load_settings(config, overrides)
-    listed = {ref.id: ref for ref in settings.env}
-    ids = [str(folders.get(index, "environment")) for index in range(len(envs))]
-    settings = settings.model_copy(update={"env": [listed.get(id) or EnvRef(id=id) for id in ids] or settings.env})
-    if not settings.env:
+    refs, objects = list[EnvRef](), dict[int, Environment]()
+    for index, env in enumerate(envs):
+        if isinstance(env, Environment):
+            objects[len(refs)] = env
+        id = str(folders.get(index, "environment"))
+        refs += [ref for ref in settings.env if ref.id == id and index in folders] or [EnvRef(id=id)]
+    if own_file and settings.env and not any(ref in refs for ref in settings.env):
+        raise InputError(f'{config}: no [[env]] there is this environment, so its args would be lost; write id = "."')
+    if not (refs or settings.env):
         raise InputError("no environment: name its folder, or list it under [[env]] in the file given with -c")
-    return Job(settings, {index: env for index, env in enumerate(envs) if isinstance(env, Environment)})
+    settings = settings.model_copy(update={"env": refs or settings.env})
+    settings.as_toml()  # what cannot be stored is better refused now than once the model has loaded
+    return Job(settings, objects)
 
 
 def with_eval_size(overrides: Mapping[str, Any], num_tasks: int | None, group_size: int | None) -> dict[str, Any]:
@@ -79,7 +86,10 @@ async def train(job: Job, watcher: Watcher) -> Run:
             "group_size must be at least 2 for training: an episode is judged against the rest of its group"
         )
     async with AsyncExitStack() as stack:
-        opened = [await _open(ref, job.objects.get(index), settings, stack) for index, ref in enumerate(settings.env)]
+        opened: list[Opened] = []
+        for index, ref in enumerate(settings.env):
+            taken = [each.training.name for each in opened]
+            opened.append(await _open(ref, job.objects.get(index), settings, stack, taken))
         check_names(settings.tools, [each.toolbox for each in opened])
         held_out = [each.held_out for each in opened if each.held_out]
         if settings.eval.env:
@@ -143,7 +153,9 @@ async def open_only(job: Job, stack: AsyncExitStack) -> Opened:
     return opened
 
 
-async def _open(ref: EnvRef, given: Environment | None, settings: Settings, stack: AsyncExitStack) -> Opened:
+async def _open(
+    ref: EnvRef, given: Environment | None, settings: Settings, stack: AsyncExitStack, taken: Sequence[str] = ()
+) -> Opened:
     if given:
         name, environment = ref.id, given
     else:
@@ -153,6 +165,8 @@ async def _open(ref: EnvRef, given: Environment | None, settings: Settings, stac
             manifest.name,
             await anyio.to_thread.run_sync(load_entry, Path(ref.id), manifest.entry, ref.args),
         )
+    if name in taken:  # one environment may be in a mix twice, with other args
+        name = f"{name}#{len(taken) + 1}"
     toolbox = await open_toolbox(environment._tools, environment._world_operations, settings, stack)
 
     async def task_set(tasks: Tasks, most: int | None) -> TaskSet:
@@ -186,7 +200,7 @@ def _remote(settings: Settings, base_url: str, api_key_env: str | None, stack: A
 
 
 async def _load(settings: Settings, stack: AsyncExitStack, *, trainable: bool) -> "Loaded":
-    worker = Worker(grace=60)
+    worker = Worker(grace=20)
 
     def load() -> "Loaded":
         from rollyard.model import loading

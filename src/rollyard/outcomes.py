@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rollyard.config import RewardRules
+from rollyard.config import LimitRule, RewardRules
 from rollyard.records import EpisodeRecord, Grade, Missing, Outcome
 
 PLATFORM_FAILURES: tuple[Outcome, ...] = ("metric_failure", "environment_failure")
@@ -29,15 +29,19 @@ class Settlement(NamedTuple):
     error: str | None = None
 
 
+def rule_for(outcome: Outcome, rules: RewardRules) -> LimitRule:
+    return "score" if outcome == "completed" else getattr(rules, outcome)
+
+
 def settle(outcome: Outcome, grades: Mapping[str, Grade], rules: RewardRules) -> Settlement:
     """The final outcome and reward. A dropped episode has no reward.
 
     A failed metric matters only where the metrics would have been used: otherwise a policy could escape the
     penalty for a broken constraint by also breaking a reward function.
     """
-    rule: Any = "score" if outcome == "completed" else getattr(rules, outcome)
+    rule = rule_for(outcome, rules)
     if rule != "score":
-        return Settlement(outcome, None if rule == "drop" else rule)
+        return Settlement(outcome, None if isinstance(rule, str) else rule)
     terms = []
     for name, grade in grades.items():
         if isinstance(grade.value, Missing):

@@ -162,6 +162,8 @@ class Grade:
 class Verdict:
     """What the environment knows once an episode is over."""
 
+    outcome: Outcome
+    """The one it was told, unless a reply that was cut also broke a constraint."""
     grades: dict[str, Grade] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
 
@@ -169,8 +171,8 @@ class Verdict:
 class Session(Protocol):
     """One episode's side of an environment. A failure that is not the policy's raises `Unavailable`."""
 
-    async def reset(self, task: int, seed: int) -> Opening:
-        """Start the task with this index. The same seed gives the same world."""
+    async def reset(self, task: int, seed: int, system_prompt: str | None = None) -> Opening:
+        """Start a task. The same seed gives the same world. A system prompt replaces the environment's own."""
 
     async def step(self, reply: Message) -> Observation:
         """Act on one assistant message, with all its calls."""

@@ -4,7 +4,8 @@ import csv
 import gzip
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -20,16 +21,25 @@ _ROWS_TO_FIND_HEADER = 50
 _LONGEST_CELL = 1 << 26
 
 
-def read_rows(path: Path) -> Rows:
+def read_rows(path: Path, column: str | None = None) -> Rows:
+    """`column` is one that a table must have, which shows where its header is."""
     name = path.name.lower()
     suffix = Path(name.removesuffix(".gz")).suffix
     opener: Any = gzip.open if name.endswith(".gz") else open
-    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _table, ".tsv": _table}
-    if suffix not in (*readers, ".parquet"):
+    table = partial(_table, column=column)
+    readers: dict[str, Callable[[Any, Path], Rows]] = {
+        ".jsonl": _json_lines,
+        ".ndjson": _json_lines,
+        ".json": _json,
+        ".csv": table,
+        ".tsv": table,
+        ".parquet": _parquet,
+    }
+    if suffix not in readers:
         raise InputError(f"{path}: must be a .jsonl, .json, .csv, .tsv or .parquet file, which may be gzipped")
     mode = {"mode": "rb"} if suffix == ".parquet" else {"mode": "rt", "encoding": ENCODING}
     with reading(path), opener(path, **mode) as file:
-        yield from readers.get(suffix, _parquet)(file, path)
+        yield from readers[suffix](file, path)
 
 
 def _json_lines(file: IO[str], path: Path) -> Rows:
@@ -39,7 +49,7 @@ def _json_lines(file: IO[str], path: Path) -> Rows:
                 yield f"line {number}", json.loads(line)
             except (ValueError, RecursionError) as error:
                 raise InputError(
-                    f"{path} line {number}: not valid JSON ({getattr(error, 'msg', error)}); "
+                    f"{path} line {number}: not valid JSON ({getattr(error, 'msg', error)}) in {line.strip()[:40]!r}; "
                     "each line must hold one whole object"
                 ) from None
 
@@ -61,14 +71,14 @@ def _json(file: IO[str], path: Path) -> Rows:
     yield from ((f"item {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _table(file: IO[str], path: Path) -> Rows:
+def _table(file: IO[str], path: Path, column: str | None) -> Rows:
     """Every value stays text, so that 007 stays 007."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    delimiter, rows_above = _find_header(file)
+    delimiter, rows_above, spaced = _find_header(file, column)
     file.seek(0)
     for _ in islice(csv.reader(file, delimiter=delimiter), rows_above):
         pass
-    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
+    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header: list[str] = []
     line = rows_above + 1
     try:
@@ -89,28 +99,29 @@ def _table(file: IO[str], path: Path) -> Rows:
             else:
                 yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
-        raise InputError(f"{path} line {line}: the quotes do not match ({error})") from None
+        raise InputError(
+            f"{path} line {line}: the quotes do not match ({error}); quote the whole value, doubling any in it"
+        ) from None
 
 
-def _find_header(file: IO[str]) -> tuple[str, int]:
-    """The delimiter, and how many rows stand above the header.
+def _find_header(file: IO[str], column: str | None) -> tuple[str, int, bool]:
+    """The delimiter, how many rows stand above the header, and whether a space follows each delimiter.
 
-    The header is the row that names a prompt column, or else the first row that is as wide as most rows are.
+    The header is the first row that names the column, or else the first with more than one value, as a title has not.
+    The delimiter is the one that gives the most rows as wide as its header.
     """
     candidates = []
     for delimiter in _DELIMITERS:
         file.seek(0)
-        rows = [
-            [cell.strip().casefold() for cell in row]
-            for row in islice(csv.reader(file, delimiter=delimiter), _ROWS_TO_FIND_HEADER)
-        ]
-        widths = Counter(len(row) for row in rows if any(row))
-        for index, row in enumerate(rows):
-            if named := sum(map(bool, row)):
-                usual = named > 1 and widths[len(row)] == max(widths.values())
-                candidates.append((("prompt" in row, usual, widths[len(row)], -index, named), delimiter, index))
-    _, delimiter, index = max(candidates, key=lambda candidate: candidate[0], default=((), ",", 0))
-    return delimiter, index
+        rows = list(islice(csv.reader(file, delimiter=delimiter), _ROWS_TO_FIND_HEADER))
+        names = [[cell.strip().casefold() for cell in row if cell.strip()] for row in rows]
+        ranks = [(column in row, len(row) > 1 and column not in row, bool(row)) for row in names]
+        if ranks:
+            index = ranks.index(max(ranks))
+            header, agreeing = rows[index], sum(len(row) == len(rows[index]) for row in rows)
+            spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+            candidates.append(((ranks[index], agreeing), (delimiter, index, spaced)))
+    return max(candidates, key=lambda candidate: candidate[0], default=((), (",", 0, False)))[1]
 
 
 def _parquet(file: IO[Any], path: Path) -> Rows:

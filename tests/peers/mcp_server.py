@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import anyio
 import uvicorn
@@ -9,8 +10,9 @@ from mcp import types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
+from starlette.responses import JSONResponse
 
-NAMES = ["count", "whoami", "fail", "refuse", "sleep", "die", "mixed.content"]
+NAMES = ["count", "whoami", "fail", "refuse", "sleep", "die", "block", "mixed.content"]
 calls = []
 
 
@@ -40,6 +42,8 @@ async def call_tool(context, params):
             raise MCPError(code=types.INVALID_PARAMS, message="bad parameters")
         case "sleep":
             await anyio.sleep_forever()
+        case "block":
+            time.sleep(99)
         case "die":
             os._exit(1)
     return types.CallToolResult(
@@ -50,12 +54,26 @@ async def call_tool(context, params):
 server = Server("peer", on_list_tools=list_tools, on_call_tool=call_tool)
 
 
+app = server.streamable_http_app()
+
+
+async def limited(scope, receive, send):
+    """Answers 429, with a body that JSON-RPC allows, once `count` has been called five times."""
+    if scope["type"] == "http" and len(calls) >= 5:
+        app_or_refusal = JSONResponse(
+            {"jsonrpc": "2.0", "id": None, "error": {"code": -1, "message": "slow down"}}, 429
+        )
+    else:
+        app_or_refusal = app
+    await app_or_refusal(scope, receive, send)
+
+
 async def serve_stdio():
     async with stdio_server() as streams:
         await server.run(*streams, server.create_initialization_options())
 
 
 if sys.argv[1:] and sys.argv[1].isdigit():
-    uvicorn.run(server.streamable_http_app(), host="127.0.0.1", port=int(sys.argv[1]), log_level="error")
+    uvicorn.run(limited, host="127.0.0.1", port=int(sys.argv[1]), log_level="error")
 else:
     anyio.run(serve_stdio)

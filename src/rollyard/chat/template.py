@@ -11,7 +11,7 @@ from rollyard.chat.calls import END_THINK, PARSERS, THINK, WrittenCall
 from rollyard.chat.encoding import MARK, Encoder
 from rollyard.chat.written import fold_system, write_out
 from rollyard.config import ToolFormat
-from rollyard.errors import InputError
+from rollyard.errors import InputError, Unavailable
 from rollyard.records import Message, ToolSchema
 
 _ASK: Message = {"role": "user", "content": "ask"}
@@ -76,7 +76,7 @@ class Template:
             return self._apply(prepared if self._has_system else fold_system(prepared), tools, prompt=True)
         except TemplateError as error:
             roles = ", ".join(message["role"] for message in messages)
-            raise InputError(f"the model's chat template refuses this conversation ({roles}): {error}") from None
+            raise Unavailable(f"the model's chat template refuses this conversation ({roles}): {error}") from None
 
     def _prepare(self, message: Message) -> Message:
         """From OpenAI's shape to the one that templates take: arguments as a dict, and content always a string."""

@@ -44,6 +44,8 @@ def config(path: Path = Path("train.toml"), /, *, force: Force = False) -> None:
     path = path / "train.toml" if path.is_dir() else path
     if path.exists() and not force:
         raise InputError(f"{path} exists: name another file, or pass --force to replace it")
+    if not path.parent.is_dir():
+        raise InputError(f"{path.parent}: no such folder")
     path.write_text(commented_settings(), encoding="utf-8")
     say(f"Wrote {path}")
 

@@ -1,13 +1,11 @@
 """Live progress of a run or an evaluation."""
 
-import sys
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import redirect_stdout
 from typing import Any, TypeVar
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
-from rollyard.cli.terminal import err, number, say
+from rollyard.cli.terminal import err, number, say, stdout_to_stderr
 from rollyard.concurrency import block_on
 from rollyard.records import EpisodeRecord, Report
 from rollyard.training.watcher import Watcher
@@ -28,7 +26,7 @@ class Display(Watcher):
 
     def watch(self, job: Callable[[], Awaitable[T]]) -> T:
         """What an author's code prints must not end up among the results."""
-        with redirect_stdout(sys.stderr), self._bar:
+        with stdout_to_stderr(), self._bar:
             return block_on(job)
 
     def phase(self, label: str, episodes: int | None = None) -> None:

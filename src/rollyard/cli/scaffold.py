@@ -1,12 +1,11 @@
 """The files that `init` and `config` write."""
 
 import json
-import re
 from importlib.resources import files
 from pathlib import Path
 
 from rollyard.config import Settings, Table, subtable
-from rollyard.environment.folder import MANIFEST, NAME_PATTERN
+from rollyard.environment.folder import MANIFEST, checked_name
 from rollyard.errors import InputError, suggest
 
 _DOCKERFILE = """\
@@ -40,10 +39,10 @@ _SAMPLES = {
 
 def write_environment(name: str, folder: Path, template: str, *, force: bool) -> list[str]:
     """Copy an example under a new name, and return the names of the files."""
-    if not re.fullmatch(NAME_PATTERN, name):
-        raise InputError(
-            f'"{name}" cannot name an environment: use letters, digits, - and _, and give a folder with --path'
-        )
+    try:
+        checked_name(name)
+    except ValueError as error:
+        raise InputError(f"{error}; --path gives the folder") from None
     examples = {each.name: each for each in files("rollyard.examples").iterdir() if (each / MANIFEST).is_file()}
     if template not in examples:
         raise InputError(f'there is no template "{template}": {suggest(template, sorted(examples))}')

@@ -20,7 +20,7 @@ def broker(
     Args:
         host: The address to listen on. Traffic is not encrypted: beyond a network that you trust, use a TLS proxy.
         port: The port; 0 takes a free one.
-        capacity: Sandboxes at once. Clients past it wait.
+        capacity: Sandboxes at once. An episode that is graded in a sandbox needs two.
         allow_network: Let a client ask for a sandbox that has this machine's network.
     """
     from rollyard.sandbox import backends, remote

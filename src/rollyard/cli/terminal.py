@@ -2,10 +2,11 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 import pydantic_core
 from rich import box
@@ -30,6 +31,20 @@ def say(text: object, style: str = "", *, to: Console = out) -> None:
 
 def complain(message: str) -> None:
     err.print(Text("Error: ", "bold red") + plain(message), soft_wrap=True)
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Down to the descriptor, which child processes inherit."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def print_json(value: object) -> None:

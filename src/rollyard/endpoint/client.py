@@ -1,5 +1,7 @@
 """A policy behind any server that speaks OpenAI's chat completions. It gives no tokens, so it is for evaluation."""
 
+import copy
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,7 +62,7 @@ class _Speaker:
 
     async def reply(self, messages: Sequence[Message], *, tokens: int, max_tokens: int | None) -> Turn | NoRoom:
         """Only the server can count tokens, so the context's limit is applied to the usage that it reports."""
-        history = [{key: value for key, value in message.items() if key != "reasoning_content"} for message in messages]
+        history = [_sendable(message) for message in messages]
         request = {"messages": history} | ({"tools": self.tools} if self.tools else {})
         completion = await self.policy.complete(
             request, min(filter(None, (max_tokens, self.policy.max_tokens)), default=None)
@@ -84,3 +86,14 @@ class _Speaker:
         return Turn(
             message, sampled_tokens=written, cut=choice.get("finish_reason") == "length" or prompt + written > tokens
         )
+
+
+def _sendable(message: Message) -> Message:
+    """Servers refuse a history with malformed arguments, which would get the model's mistake dropped, not scored."""
+    message = {key: copy.deepcopy(value) for key, value in message.items() if key != "reasoning_content"}
+    for function in (call["function"] for call in message.get("tool_calls", ())):
+        try:
+            dict(**json.loads(function["arguments"]))
+        except (ValueError, TypeError, RecursionError):
+            function["arguments"] = "{}"
+    return message

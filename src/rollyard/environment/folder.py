@@ -2,12 +2,13 @@
 
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator
 
 from rollyard.config import Table, validate
 from rollyard.environment.environment import Environment
@@ -15,13 +16,18 @@ from rollyard.errors import InputError, suggest, with_author_frames
 from rollyard.textfiles import read_toml
 
 MANIFEST = "environment.toml"
-NAME_PATTERN = r"^\w[\w.-]{0,63}$"
 
 _imported: list[Path] = []
 
 
+def checked_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise ValueError(f'"{name}" cannot name an environment: use up to 64 letters, digits, dots, - and _')
+    return name
+
+
 class Manifest(Table):
-    name: Annotated[str, Field(pattern=NAME_PATTERN)]
+    name: Annotated[str, AfterValidator(checked_name)]
     entry: str = "environment:env"
 
 
@@ -44,7 +50,7 @@ def load_entry(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             raise InputError(f"{where}: there is no {module_name.replace('.', '/')}.py in that folder") from None
-        raise _authors(error) from None
+        raise InputError(with_author_frames(error)) from None
 
     if not hasattr(module, attribute):
         made = [name for name, value in vars(module).items() if isinstance(value, Environment)]
@@ -60,7 +66,7 @@ def load_entry(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment
         try:
             target = target(**args)
         except (Exception, SystemExit) as error:
-            raise _authors(error) from None
+            raise InputError(with_author_frames(error)) from None
     elif args:
         raise InputError(f"{where} is not a function, so it takes no args")
     if not isinstance(target, Environment):
@@ -86,7 +92,3 @@ def _import_from(folder: Path) -> None:
     _imported.append(folder)
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     importlib.invalidate_caches()
-
-
-def _authors(error: BaseException) -> InputError:
-    return error if isinstance(error, InputError) else InputError(with_author_frames(error))

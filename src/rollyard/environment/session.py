@@ -14,10 +14,10 @@ import anyio
 from rollyard.concurrency import Worker, call, guarded
 from rollyard.config import Settings
 from rollyard.environment.environment import WORLD, Environment
-from rollyard.environment.rewards import grade
+from rollyard.environment.rewards import Reward, grade
 from rollyard.environment.tasks import Task, Tasks, prompt_messages
 from rollyard.errors import Unavailable
-from rollyard.outcomes import as_metric
+from rollyard.outcomes import as_metric, rule_for
 from rollyard.records import Call, Grade, Message, Missing, Observation, Opening, Outcome, Step, Verdict
 from rollyard.sandbox.backends import BROKER
 from rollyard.sandbox.box import Sandbox
@@ -69,12 +69,13 @@ class LocalSession:
         self._seconds_left = self._limits.seconds or math.inf
         self._step_rewards: list[float | Missing] = []
 
-    async def reset(self, task: int, seed: int) -> Opening:
+    async def reset(self, task: int, seed: int, system_prompt: str | None = None) -> Opening:
         env, episode = self._env, self._episode
         episode.task = await guarded("the task function", self._timeout, partial(self._source.tasks.get, task))
         episode.rng = Random(seed)
         prompt = prompt_messages(episode.task)
         system = [env._system_prompt, prompt.pop(0)["content"] if prompt and prompt[0]["role"] == "system" else None]
+        system = [system_prompt] if system_prompt else system
         head = [{"role": "system", "content": "\n\n".join(filter(None, system))}] if any(system) else []
         episode.messages = copy.deepcopy([*head, *prompt])
         if env._sandbox:
@@ -90,10 +91,10 @@ class LocalSession:
             self._scope.stack.push_async_callback(self._call, "world.close", episode.world.close)
         if hasattr(episode.world, "reset"):
             greeting = await self._call("world.reset", episode.world.reset, episode)
-            if greeting := greeting.message if isinstance(greeting, Step) else greeting:
+            if greeting := _message(greeting.message if isinstance(greeting, Step) else greeting):
                 # Many templates insist that roles alternate, so it joins a user's message that it follows.
                 asked = [prompt.pop()["content"]] if prompt and prompt[-1]["role"] == "user" else []
-                prompt.append({"role": "user", "content": "\n\n".join([*asked, as_text(greeting)])})
+                prompt.append({"role": "user", "content": "\n\n".join([*asked, greeting])})
                 episode.messages = copy.deepcopy([*head, *prompt])
         if not prompt:
             raise Unavailable("the task has no prompt, and world.reset returned no message")
@@ -101,10 +102,8 @@ class LocalSession:
         return Opening([*head, *env._examples, *prompt], schemas, self._limits, preamble=len(head) + len(env._examples))
 
     async def step(self, reply: Message) -> Observation:
-        self._hear(reply)
-        for constraint in self._env._constraints:
-            if not await self._call(f'constraint "{name_of(constraint)}"', constraint, self._episode):
-                return Observation([], "constraint_failure")
+        if not await self._hear(reply):
+            return Observation([], "constraint_failure")
         if reply.get("tool_calls"):
             messages, steps = await self._call_tools(reply["tool_calls"])
         elif hasattr(self._episode.world, "step"):
@@ -118,16 +117,13 @@ class LocalSession:
         return Observation(messages, "time_limit" if self._seconds_left <= 0 else None)
 
     async def finish(self, outcome: Outcome, cut: Message | None = None) -> Verdict:
-        if cut:
-            self._hear(cut)
-        grades = {
-            reward.name: await grade(reward, self._episode, self._worker, self._timeout)
-            for reward in self._env._rewards
-        }
+        if cut and not await self._hear(cut):
+            outcome = "constraint_failure"
+        grades = {reward.name: await self._grade(reward, outcome) for reward in self._env._rewards}
         if self._step_rewards or hasattr(self._episode.world, "step"):
             missing = next((reward for reward in self._step_rewards if isinstance(reward, Missing)), None)
             grades[WORLD] = Grade(missing or math.fsum(each for each in self._step_rewards if isinstance(each, float)))
-        return Verdict(grades, list(self._episode.calls))
+        return Verdict(outcome, grades, list(self._episode.calls))
 
     async def close(self) -> None:
         try:
@@ -137,9 +133,26 @@ class LocalSession:
         finally:
             self._worker.close()
 
-    def _hear(self, reply: Message) -> None:
+    async def _hear(self, reply: Message) -> bool:
+        """Take in a reply, and say whether the constraints allow it."""
         self._episode.messages.append(copy.deepcopy(reply))
         self._episode.reply = reply.get("content") or ""
+        for constraint in self._env._constraints:
+            what = f'constraint "{name_of(constraint)}"'
+            allowed = as_metric(answer := await self._call(what, constraint, self._episode))
+            if isinstance(allowed, Missing):  # None from a forgotten return must not pass for a no
+                raise Unavailable(f"{what} returned {answer!r:.80}, not True or False")
+            if not allowed:
+                return False
+        return True
+
+    async def _grade(self, reward: Reward, outcome: Outcome) -> Grade:
+        try:
+            return await grade(reward, self._episode, self._worker, self._timeout)
+        except Unavailable as error:
+            if rule_for(outcome, self._source.settings.rewards) == "score":
+                raise
+            return Grade(Missing(str(error)), reward.weight)  # it was only a metric here, and the penalty stands
 
     async def _call_tools(self, calls: list[dict[str, Any]]) -> tuple[list[Message], list[Step]]:
         results, seconds = await self._caller.run(calls, self._seconds_left)
@@ -161,8 +174,12 @@ class LocalSession:
         self._seconds_left -= anyio.current_time() - started
         if not isinstance(step, Step):
             raise Unavailable(f"world.step returned {step!r:.80}, not a Step(message, reward=, done=)")
-        text = "" if step.message is None else as_text(step.message)
+        text = _message(step.message)
         return [{"role": "user", "content": text}] if text or not step.done else [], [step]
 
     async def _call(self, what: str, function: Callable[..., Any], *args: Any) -> Any:
         return await guarded(what, self._timeout, partial(call, self._worker, function, *args))
+
+
+def _message(said: Any) -> str:
+    return "" if said is None else as_text(said)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import peft
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from rollyard.concurrency import Worker
 from rollyard.config import Settings
@@ -30,13 +31,9 @@ def load(settings: Settings, worker: Worker | None = None, *, trainable: bool) -
     # Small updates vanish when added to bfloat16 weights, so weights that are trained stay in float32.
     mixed = trainable and settings.lora_rank == 0 and dtype != torch.float32
     name = settings.model
-    if (
-        Path(name).is_absolute()
-        and not Path(name, "config.json").is_file()
-        and not Path(name, "adapter_config.json").is_file()
-    ):
-        raise InputError(f"model {name} was not found: that is not a folder with a config.json")
     is_adapter = Path(name, "adapter_config.json").is_file()
+    if Path(name).is_absolute() and not (is_adapter or Path(name, "config.json").is_file()):
+        raise InputError(f"model {name} was not found: that is not a folder with a config.json")
     transformers.utils.logging.disable_progress_bar()
     try:
         base = _base_of(name) if is_adapter else name
@@ -47,12 +44,14 @@ def load(settings: Settings, worker: Worker | None = None, *, trainable: bool) -
             f'model "{name}" was not found. It must be a folder, or a Hugging Face id that this machine can download '
             f"(a gated one needs HF_TOKEN).\n{one_line(error)}"
         ) from None
-    except ValueError as error:
+    except (ValueError, SafetensorError) as error:
         raise InputError(f'model "{name}" cannot be loaded as a language model: {one_line(error):.400}') from None
     if is_adapter:
         if trainable:
             raise InputError(f"{name} is an adapter: train its base model, {base}")
-        model = peft.PeftModel.from_pretrained(model, name).merge_and_unload()
+        adapted = peft.PeftModel.from_pretrained(model, name)
+        # Merging is faster, but in bfloat16 it would round most of a small update away.
+        model = adapted.merge_and_unload() if dtype == torch.float32 else adapted.get_base_model()
 
     torch.manual_seed(settings.seed)
     network = Network(

@@ -53,6 +53,9 @@ class Network:
             config = peft.LoraConfig(
                 r=lora_rank, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
             )
+            # Mamba's kernels read this layer's weight directly, past any adapter.
+            bypassed = ("mixer.out_proj", "mamba.out_proj")
+            config.exclude_modules = [name for name, _ in model.named_modules() if name.endswith(bypassed)] or None
             self.adapter = peft.get_peft_model(model, config).eval()
         accelerate(model)
 

@@ -53,16 +53,16 @@ class Player:
         session, transcript = assignment.tasks.session(), _Transcript()
         failure: Unavailable | None = None
         try:
-            opening = self._with_system_prompt(await session.reset(assignment.task, assignment.seed))
+            opening = await session.reset(assignment.task, assignment.seed, self.system_prompt)
             outcome = await self._converse(session, opening, transcript, seed)
             last = transcript.turns[-1]
             verdict = await session.finish(outcome, last.message if last.cut else None)
         except Unavailable as error:
-            outcome, verdict, failure = "environment_failure", Verdict(), error
+            verdict, failure = Verdict("environment_failure"), error
         finally:
             with anyio.CancelScope(shield=True):
                 await session.close()
-        settled = settle(outcome, verdict.grades, self.rules)
+        settled = settle(verdict.outcome, verdict.grades, self.rules)
         record = EpisodeRecord(
             env=assignment.tasks.name,
             task=assignment.task,
@@ -70,7 +70,8 @@ class Player:
             outcome=settled.outcome,
             reward=settled.reward,
             error=str(failure) if failure else settled.error,
-            **vars(verdict),
+            grades=verdict.grades,
+            calls=verdict.calls,
             **vars(transcript),
         )
         if isinstance(failure, _PromptTooLong):
@@ -99,10 +100,3 @@ class Player:
                 return observation.outcome
             allowance = allowance and allowance - turn.sampled_tokens
         return "turn_limit"
-
-    def _with_system_prompt(self, opening: Opening) -> Opening:
-        if self.system_prompt is None:
-            return opening
-        replaces = opening.messages[0]["role"] == "system"
-        messages = [{"role": "system", "content": self.system_prompt}, *opening.messages[replaces:]]
-        return replace(opening, messages=messages, preamble=max(1, opening.preamble + (not replaces)))

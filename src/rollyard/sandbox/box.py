@@ -6,8 +6,10 @@ import errno
 import json
 import os
 import signal
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Self, TypeVar
@@ -57,6 +59,7 @@ class BlockingSandbox:
         self._files = dict(files)
         self._broker = backends.BROKER.get()
         self._thread = ThreadPoolExecutor(1, "rollyard-sandbox")
+        self._sending = threading.Lock()
         self._link: Link | None = None
         self._lost: str | None = None
         self._closing: Future[None] | None = None
@@ -106,14 +109,24 @@ class BlockingSandbox:
             self._thread.shutdown(wait=False)
         return self._closing
 
+    def _abort(self) -> None:
+        """Stop the execution that nobody waits for any more, so that the next does not wait for it either."""
+        if self._link and self._sending.acquire(blocking=False):
+            with suppress(OSError):
+                self._link.send(b'{"action": "abort"}')
+            self._sending.release()
+
     def _connect(self) -> Link:
         if not self._link and not self._lost:
             try:
                 self._link = backends.start(self._spec, self._broker)
             except (CannotStart, OSError) as error:
                 raise Unavailable(str(error)) from None
-            for path, content in self._files.items():
-                self._write(path, content)
+            try:
+                for path, content in self._files.items():
+                    self._write(path, content)
+            except OSError as error:
+                self._lost = f"its files could not be written: {error}"
         if self._lost or not self._link:
             raise Unavailable(f"the sandbox was lost: {self._lost}")
         return self._link
@@ -123,7 +136,8 @@ class BlockingSandbox:
         if "\0" in request.get("path", ""):
             raise OSError(errno.EINVAL, "a path cannot hold a NUL", request["path"])
         try:
-            link.send(json.dumps({"action": action, **request}).encode())
+            with self._sending:
+                link.send(json.dumps({"action": action, **request}).encode())
             reply = json.loads(link.receive(wait + _PATIENCE))
         except OSError as error:
             self._lost = self._lost or str(error)
@@ -248,11 +262,18 @@ class Sandbox:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        with anyio.CancelScope(shield=True):
-            await asyncio.wrap_future(self.sync._close())
+        closing = self.sync._close()
+        if self.sync._link:  # one that is still starting, perhaps behind an image's download, closes when it has
+            with anyio.CancelScope(shield=True):
+                await asyncio.wrap_future(closing)
 
     async def _await(self, operation: Callable[..., T], *args: Any) -> T:
-        return await asyncio.wrap_future(self.sync._submit(operation, *args))
+        future = self.sync._submit(operation, *args)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            if future.running():
+                self.sync._abort()
 
 
 def _argv(command: str | Sequence[str]) -> dict[str, Any]:

@@ -7,8 +7,9 @@ import socket
 import subprocess
 import tempfile
 import threading
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rollyard.sandbox.link import CannotStart, Link, SocketLink, Spec, agent_limits, greet, program, when_ready
 
@@ -18,7 +19,13 @@ PATH = "/usr/local/bin:/usr/bin:/bin"
 VARIABLES = {"HOME": "/work", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"]
-_FOR_NETWORK = ["/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust"]
+_MADE_UP = {
+    "/etc/passwd": "sandbox:x:1000:1000::/work:/bin/sh\n",
+    "/etc/group": "sandbox:x:1000:\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n",
+    "/etc/nsswitch.conf": "hosts: files dns\n",
+}
+_FOR_NETWORK = ["/etc/resolv.conf", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust"]
 
 
 class _ForkServer:
@@ -33,12 +40,19 @@ class _ForkServer:
         self._control, theirs = socket.socketpair()
         self._spare: tuple[Spec, Link] | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
+        with theirs, ExitStack() as stack:
+            files = {path: stack.enter_context(_holding(text)).fileno() for path, text in _MADE_UP.items()}
             self.process = subprocess.Popen(
-                [bwrap, *_options(network), python, *program(f"zygote.serve_forks({network})", "guest", "zygote")],
+                [
+                    bwrap,
+                    *_options(network, files),
+                    python,
+                    *program(f"zygote.serve_forks({network})", "guest", "zygote"),
+                ],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
+                pass_fds=list(files.values()),
                 cwd="/",
                 env={"PATH": PATH, **VARIABLES},
                 start_new_session=True,
@@ -98,7 +112,13 @@ def stop() -> None:
         _servers.popitem()[1].close()
 
 
-def _options(network: bool) -> list[str]:
+def _holding(text: str) -> IO[bytes]:
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    os.pwrite(file.fileno(), text.encode(), 0)
+    return file
+
+
+def _options(network: bool, files: dict[str, int]) -> list[str]:
     options = ["--unshare-all", "--unshare-user", "--as-pid-1", "--new-session", "--hostname", "sandbox"]
     options += ["--uid", "1000", "--gid", "1000", "--proc", "/proc", *["--share-net"] * network]
     for path in _SYSTEM + _FOR_NETWORK * network:
@@ -107,6 +127,8 @@ def _options(network: bool) -> list[str]:
             if path not in _SYSTEM or not Path(path).is_symlink()
             else ["--symlink", str(Path(path).readlink()), path]
         )
+    for path, descriptor in files.items():
+        options += ["--file", str(descriptor), path]
     # Not bubblewrap's own /dev, which is writable and has terminals: all the sandboxes would share those.
     for device in ("null", "zero", "full", "random", "urandom"):
         options += ["--dev-bind", f"/dev/{device}", f"/dev/{device}"]

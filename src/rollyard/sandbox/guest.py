@@ -12,7 +12,6 @@ import base64
 import ctypes
 import gc
 import json
-import linecache
 import os
 import resource
 import select
@@ -57,6 +56,7 @@ class Agent:
         self.incoming, self.outgoing, self.limits = incoming, outgoing, limits
         self.alone = os.getpid() == 1
         """Whether every other process in sight is ours. Without isolation, only our process group is."""
+        self.script = "/tmp/main.py" if self.alone else os.path.abspath(".main.py")
         self.child_ended, notify = os.pipe()
         os.set_blocking(notify, False)
         signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
@@ -69,6 +69,8 @@ class Agent:
         send(self.outgoing, {})
         while True:
             request = receive(self.incoming)
+            if request["action"] == "abort":  # too late
+                continue
             try:
                 reply = getattr(self, f"do_{request.pop('action')}")(**request)
             except OSError as error:
@@ -141,10 +143,11 @@ class Agent:
                     if not unsent:
                         os.close(writers.pop())
                 for descriptor in readable:
-                    data = os.read(descriptor, 65536)
-                    if descriptor == self.incoming:  # the host says nothing while it waits, so it has hung up
+                    if descriptor == self.incoming:  # all that the host does while it waits is to abort or hang up
                         self._kill_all(child)
-                        os._exit(0)
+                        receive(self.incoming)
+                        return signal.SIGKILL, None
+                    data = os.read(descriptor, 65536)
                     if descriptor in outputs:
                         outputs[descriptor] += data
                     if not data:
@@ -170,11 +173,10 @@ class Agent:
         memory, running, queueing = 0, 0.0, 0.0
         for process in self._others():
             with suppress(OSError, ValueError):
-                _, resident, shared = _numbers(f"/proc/{process}/statm")[:3]
-                memory += (resident - shared) * resource.getpagesize()
+                memory += _numbers(f"/proc/{process}/statm")[1] * resource.getpagesize()
                 ran, queued = _numbers(f"/proc/{process}/schedstat")[:2]
                 running, queueing = running + ran / 1e9, queueing + queued / 1e9
-        if memory > self.limits["memory"]:
+        if memory > self.limits["memory"] and sum(map(_own_memory, self._others())) > self.limits["memory"]:
             return "memory"
         over = elapsed > timeout and max(running, elapsed - queueing, elapsed / LOAD_ALLOWANCE) > timeout
         return "time" if over else None
@@ -215,23 +217,28 @@ class Agent:
                 ):  # Python ignores these, and a program would inherit that
                     signal.signal(number, signal.SIG_DFL)
                 os.execvp(program["argv"][0], program["argv"])
-            status = _run_python(program["code"])
+            status = _run_python(program["code"], self.script)
         except BaseException as error:
             os.write(2, f"{error}\n".encode(errors="replace"))
         finally:
             os._exit(status & 255)
 
 
-def _run_python(code: str) -> int:
+def _run_python(code: str, path: str) -> int:
     """Do what `python main.py` would, in an interpreter that has already started."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.argv[:], sys.path[:0] = ["main.py"], [os.getcwd()]
+    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]
+    sys.stdout = sys.__stdout__ = open(1, "w", 1, encoding="utf-8", closefd=False)  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # type: ignore[misc]
+    with suppress(OSError), open(path, "wb", buffering=0) as file:  # with the disk full, it runs all the same
+        file.write(code.encode(errors="replace"))
+    sys.argv[:], sys.path[:0] = [path], [os.getcwd()]
     agent, main = sys.modules["__main__"], types.ModuleType("__main__")
     sys.modules.update(__main__=main, __agent__=agent)
-    linecache.cache["main.py"] = len(code), None, code.splitlines(keepends=True), "main.py"
+    vars(main).update(__file__=path, __builtins__=sys.modules["builtins"])
     status = 0
     try:
-        exec(compile(code, "main.py", "exec", dont_inherit=True), vars(main))
+        exec(compile(code, path, "exec", dont_inherit=True), vars(main))
     except SystemExit as request:
         status = request.code if isinstance(request.code, int) else int(request.code is not None)
         if not isinstance(request.code, (int, type(None))):
@@ -242,11 +249,13 @@ def _run_python(code: str) -> int:
     if "threading" in sys.modules:
         sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
-    vars(main).clear()  # which closes, and so writes out, the files that the code left open
+    while vars(main):  # newest first; this closes, and so writes out, the files that the code left open
+        vars(main).popitem()
     gc.collect()
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
+    libc.fflush(None)
     return status
 
 
@@ -259,6 +268,15 @@ def _open_regular(path: str, flags: int) -> int:
     return descriptor
 
 
+def _own_memory(process: str) -> float:
+    """Its share of the pages that no file on disk backs. This is slow to read, but counts no page twice."""
+    try:
+        with open(f"/proc/{process}/smaps_rollup", "rb") as file:
+            return sum(int(line.split()[1]) << 10 for line in file if line.startswith((b"Pss_Anon", b"Pss_Shmem")))
+    except OSError as error:  # it has ended, or hides
+        return float("inf") if isinstance(error, PermissionError) else 0
+
+
 def _numbers(path: str) -> list[int]:
     with open(path, "rb") as file:
         return [int(word) for word in file.read().split()]
@@ -268,7 +286,6 @@ def warm_up() -> None:
     """Do once what every fork would otherwise do for itself."""
     with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
         file.write(b"1000")  # if the machine runs out of memory, sandboxes go before anything else
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     compile("", "", "exec")
     gc.freeze()
     with suppress(AttributeError):  # a fork costs by the page, and compiling this file left many free ones

@@ -18,7 +18,8 @@ from rollyard.errors import InputError, RollyardError, one_line, secret
 from rollyard.sandbox.backends import start_here
 from rollyard.sandbox.link import LONGEST_MESSAGE, CannotStart, Link, Spec, greet, when_ready
 
-_LONGEST_QUEUE = 1800
+_LONGEST_QUEUE = 20
+_LONGEST_START = 960
 
 
 class _WebSocketLink:
@@ -53,17 +54,17 @@ def start(spec: Spec, url: str, token_env: str) -> Link:
             compression=None,
             open_timeout=60,
         ).__enter__()  # the link closes it
-    except InvalidURI:
+    except (InvalidURI, ValueError):
         raise InputError(f'"{url}" is not a broker\'s URL: write one such as http://127.0.0.1:8765') from None
     except (OSError, WebSocketException) as error:
         if isinstance(error, InvalidStatus) and error.response.status_code == HTTPStatus.UNAUTHORIZED:
             raise InputError(f"the sandbox broker at {url} refuses the token in {token_env}") from None
         raise CannotStart(f"no sandbox broker answers at {url} ({one_line(error)})") from None
-    return when_ready(greet(_WebSocketLink(connection), spec.model_dump()), _LONGEST_QUEUE)
+    return when_ready(greet(_WebSocketLink(connection), spec.model_dump()), _LONGEST_START)
 
 
 def broker(host: str, port: int, token: str, *, capacity: int, allow_network: bool) -> Server:
-    """A server, not yet serving. Past its capacity, clients wait."""
+    """A server, not yet serving. Past its capacity, clients wait a while and are then refused."""
     slots = threading.Semaphore(capacity)
 
     def authorise(connection: ServerConnection, request: Request) -> Response | None:
@@ -79,8 +80,13 @@ def broker(host: str, port: int, token: str, *, capacity: int, allow_network: bo
                 spec = validate(Spec, json.loads(client.receive(60)), "the sandbox")
                 if spec.network and not allow_network:
                     raise CannotStart("this broker gives no network: start it with --allow-network")
-                with slots:
+                # Waiting without end would deadlock episodes that hold one sandbox and need another to be graded in.
+                if not slots.acquire(timeout=_LONGEST_QUEUE):
+                    raise CannotStart(f"the broker's {capacity} sandboxes are all in use: raise its --capacity")
+                try:
                     _relay(client, start_here(spec))
+                finally:
+                    slots.release()
             except (RollyardError, ValueError) as error:
                 client.send(json.dumps({"error": str(error)}).encode())
 

@@ -40,7 +40,7 @@ def serve_forks(network: bool) -> NoReturn:
         "uid_map": f"{os.getuid()} {os.getuid()} 1",
         "gid_map": f"{os.getgid()} {os.getgid()} 1",
     }
-    for name in ("mount", "capset", "prctl"):  # looked up once, here, and not in every fork
+    for name in ("mount", "capset", "prctl", "fflush"):  # looked up once, here, and not in every fork
         getattr(libc, name)
     warm_up()
     while True:

@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from pydantic import TypeAdapter
 
 from rollyard.config import Settings
@@ -36,7 +35,7 @@ class RunFolder:
             raise InputError(
                 f"cannot make a run in {home()}: {error.strerror}; set ROLLYARD_HOME to another folder"
             ) from None
-        _write(folder.path / "settings.toml", tomli_w.dumps(settings.model_dump(mode="json", exclude_none=True)))
+        _write(folder.path / "settings.toml", settings.as_toml())
         created = now.isoformat(timespec="seconds")
         folder._save(
             Run(

@@ -13,7 +13,7 @@ import anyio
 import pydantic_core
 
 from rollyard.concurrency import gather
-from rollyard.errors import Unavailable, one_line, with_author_frames
+from rollyard.errors import InputError, Unavailable, one_line, with_author_frames
 from rollyard.records import Call, Step
 from rollyard.tools.operation import Failure, Operation, Scope
 from rollyard.tools.signature import BadCall
@@ -98,6 +98,8 @@ class Caller:
             return _failed(name, arguments, f"{name} did not return in {timeout:.3g} s", timeout)
         except Unavailable:
             raise
+        except InputError as error:  # a wrong setting, which no call could have got right
+            raise Unavailable(str(error)) from None
         except BadCall as mistake:
             return _failed(name, arguments, str(mistake), anyio.current_time() - started)
         except Exception as error:

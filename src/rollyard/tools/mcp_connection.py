@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -21,8 +21,7 @@ from rollyard.errors import Unavailable, one_line
 T = TypeVar("T")
 
 _MOST_PAGES = 1000
-_HTTP_FAILURE = "Server returned an error response"
-"""All that the SDK says of an HTTP error with no JSON-RPC body, such as a proxy's 502."""
+_SECONDS_TO_SHOW_LIFE = 5
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,14 @@ class Connection:
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         return await self._ask(lambda client: client.call_tool(name, arguments))
 
+    async def check_life(self) -> None:
+        """Tell a slow call from a server that has stopped answering anyone."""
+        with anyio.move_on_after(_SECONDS_TO_SHOW_LIFE) as deadline, suppress(MCPError):
+            await self._ask(lambda client: client.list_tools(cache_mode="refresh"))
+        if deadline.cancelled_caught:
+            self.fault = self.fault or "has stopped answering"
+        await self.ready()
+
     async def close(self) -> None:
         self.fault = self.fault or "is closed"
         self._life.cancel()
@@ -86,7 +93,7 @@ class Connection:
         try:
             return await request(client)
         except Exception as error:
-            lost = isinstance(error, ConnectionClosedError | SessionNotFoundError) or str(error) == _HTTP_FAILURE
+            lost = isinstance(error, ConnectionClosedError | SessionNotFoundError) or self.fault
             if isinstance(error, MCPError) and not lost:
                 raise
             self.fault = self.fault or f"failed: {one_line(error)}"
@@ -111,6 +118,12 @@ class Connection:
                 self.fault = self.fault or f"failed: {one_line(error)}{_last_words(errors)}"
         self._settled.set()
 
+    async def _note_status(self, response: httpx2.Response) -> None:
+        """The SDK would pass these on as if the tool had said no."""
+        refused = response.status_code in (401, 403, 408, 429) or response.is_server_error
+        if refused and self._client and response.request.method == "POST":
+            self.fault = self.fault or f"answered {response.status_code}"
+
     @asynccontextmanager
     async def _transport(self, errors: IO[str]) -> AsyncIterator[Any]:
         address = self._address
@@ -121,7 +134,7 @@ class Connection:
                 "limits": httpx2.Limits(max_connections=None),
             }
             async with (
-                httpx2.AsyncClient(headers=headers, **options) as http,
+                httpx2.AsyncClient(headers=headers, event_hooks={"response": [self._note_status]}, **options) as http,
                 streamable_http_client(address.url, http_client=http, keep_open_on_network_error=True) as streams,
             ):
                 yield streams

@@ -75,12 +75,24 @@ async def open_kit(described: MCP, timeout: float) -> Kit:
 
     def operation(tool: types.Tool) -> Operation:
         async def run(scope: Scope, arguments: dict[str, Any], timeout: float) -> str:
-            return await _call(scope.sessions[pool], tool.name, arguments)
+            with anyio.move_on_after(timeout):
+                return await _call(scope.sessions[pool], tool.name, arguments)
+            if not described._per_episode:  # another episode may have hung it
+                await scope.sessions[pool].check_life()
+            raise BadCall(f"{name} did not return in {timeout:.3g} s")
 
         parameters = {key: value for key, value in tool.input_schema.items() if key not in ("$schema", "title")}
         name = re.sub(r"[^A-Za-z0-9_-]", "_", tool.name)[:64]  # MCP allows dots and longer names; chat APIs do not
         lane = pool if described._per_episode else None
-        return Operation(name, tool.description or "", {"properties": {}} | parameters, run, lane=lane, prepare=prepare)
+        return Operation(
+            name,
+            tool.description or "",
+            {"properties": {}} | parameters,
+            run,
+            lane=lane,
+            prepare=prepare,
+            times_itself=True,
+        )
 
     try:
         await pool.first.ready()

@@ -20,7 +20,7 @@ def python(*, url: str | None = None, token_env: str = TOKEN_VARIABLE) -> Kit:
     async def start(scope: Scope) -> None:
         try:
             await scope.episode.sandbox.__aenter__()
-        except (InputError, OSError) as error:
+        except InputError as error:
             raise Unavailable(f"the sandbox cannot be set up: {error}") from None
 
     async def run(scope: Scope, arguments: dict[str, Any], timeout: float) -> str | Failure:

@@ -1,6 +1,7 @@
 """The `search` tool: BM25 over a corpus on this machine, or a retrieval service."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from rollyard.tools.functions import function_operation
 from rollyard.tools.operation import Kit
 from rollyard.web import Peer
 
-# With its retries, a service that never answers fails as `Unavailable` before the call's own timeout blames the model.
-_SECONDS_AN_ATTEMPT = 8
+_SECONDS_AN_ATTEMPT = 20
+_LONGEST_QUERY = 1000
 
 
 def search(
@@ -34,10 +35,13 @@ def search(
 
     async def run(query: str) -> str:
         """Search the documents, and get the passages that match best."""
-        passages = await find(query, top_k) if query.strip() else []
+        passages = await find(query[:_LONGEST_QUERY], top_k) if query.strip() else []
         return "\n\n".join(f"[{rank}] {text}" for rank, text in enumerate(passages, 1)) or "Nothing was found."
 
-    return Kit([function_operation(run, "search")], close=peer.aclose if peer else None)
+    # A slow service is not the model's fault, so its retries decide, and end in `Unavailable`, not in a timeout.
+    return Kit(
+        [replace(function_operation(run, "search"), times_itself=bool(peer))], close=peer.aclose if peer else None
+    )
 
 
 async def _ask(peer: Peer, query: str, count: int) -> list[str]:

@@ -35,10 +35,12 @@ class Training:
     watcher: Watcher
 
     async def run(self) -> Run:
-        """Train to the end. However it ends, the folder says so."""
+        """Train to the end. However it ends, the folder says so, and holds what was learned."""
         try:
-            stall = await self._steps()
-            await self._save()
+            try:
+                stall = await self._steps()
+            finally:
+                await self._save()
         except anyio.get_cancelled_exc_class():
             self.folder.update(state="stopped", reason="Interrupted")
             raise
@@ -102,9 +104,11 @@ class Training:
 
     async def _save(self) -> None:
         weights = self.folder.path / ("adapter" if self.settings.lora_rank else "model")
-        self.watcher.phase("Saving")
-        await self.trainer.save(weights)
-        self.folder.update(weights=str(weights))
+        if self.folder.read().step:
+            self.watcher.phase("Saving")
+            with anyio.CancelScope(shield=True):
+                await self.trainer.save(weights)
+            self.folder.update(weights=str(weights))
 
 
 def _lesson(episode: EpisodeRecord) -> Lesson:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rollyard.outcomes import PLATFORM_FAILURES
+from rollyard.config import RewardRules
+from rollyard.outcomes import PLATFORM_FAILURES, settle
 from rollyard.records import EpisodeRecord, Missing
 from rollyard.training.reports import summarise
 
@@ -75,7 +76,8 @@ class StallDetector:
         """No maximum is declared. So each reward must be at its best yet, and that must be 1 or more, or a gain."""
         ranges = [(value, *self._seen[episode.env, name]) for name, value in _rewarded(episode)]
         at_best = all(value == best and (best >= 1 or best > worst) for value, worst, best in ranges)
-        return episode.outcome != "constraint_failure" and bool(ranges) and at_best
+        earned = settle("completed", episode.grades, RewardRules()).reward  # as opposed to set by an override
+        return episode.reward == earned and bool(ranges) and at_best
 
 
 def _rewarded(episode: EpisodeRecord) -> list[tuple[str, float]]:
