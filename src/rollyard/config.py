@@ -167,7 +167,7 @@ class Settings(PlaySettings):
     patience: Annotated[int, Field(ge=0)] = 32
     """End the run after this many groups in a row without signal. 0 never does."""
     micro_batch_tokens: Count | None = None
-    """Distinct tokens in one forward and backward pass. Default: 768 on a CPU, else 4096."""
+    """Distinct tokens in one forward and backward pass. Default: 704 on a CPU, else 4096."""
     eval: Evaluation = Evaluation.model_construct()
     """Evaluation on held-out tasks."""
 

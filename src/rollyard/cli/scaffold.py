@@ -23,7 +23,7 @@ _SAMPLES = {
     "name": "first-try",
     "system_prompt_file": "prompt.txt",
     "num_tasks": 400,
-    "micro_batch_tokens": 768,
+    "micro_batch_tokens": 704,
     "env.id": ".",
     "sampling.max_tokens": 256,
     "limits.turns": 5,

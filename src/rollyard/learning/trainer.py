@@ -33,7 +33,7 @@ class LocalTrainer:
         self._settings = settings
         self._tokenizer = tokenizer
         self._flat = network.why_flat is not None
-        self._budget = settings.micro_batch_tokens or (768 if network.device.type == "cpu" else 4096)
+        self._budget = settings.micro_batch_tokens or (704 if network.device.type == "cpu" else 4096)
         self._base = network.frozen_copy() if settings.kl_coefficient and not network.adapter else network
         self._parameters = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(
@@ -72,6 +72,7 @@ class LocalTrainer:
             share.backward()
             loss, computed = loss + share.item(), computed + len(forest.tokens)
             gaps.append(_gap(terms))
+            release_memory()
         return Update(
             loss=loss,
             kl=kl if settings.kl_coefficient else None,
@@ -91,7 +92,6 @@ class LocalTrainer:
             )
         self._optimizer.step()
         self._optimizer.zero_grad()
-        release_memory()
         return replace(update, grad_norm=norm.item())
 
     @torch.no_grad()

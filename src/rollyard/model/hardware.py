@@ -36,6 +36,6 @@ def free_memory(device: torch.device) -> int:
 
 
 def release_memory() -> None:
-    """Hand freed memory back to the system. Otherwise glibc keeps a backward pass's, and the sampler's comes on top."""
+    """Hand freed memory back to the system. Otherwise glibc keeps a pass's, in pieces that the next cannot all use."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
