@@ -422,3 +422,13 @@ async def test_a_thousand_mixed_episodes_leave_nothing_behind(local, tmp_path, m
     assert set(outcomes) == {"completed"}
     assert 850 < len(outcomes) < 1000
     eventually(lambda: all(now <= then for now, then in zip(census(), before, strict=True)))
+
+
+def test_many_sandboxes_fit_under_a_low_limit_on_open_files(local):
+    program = """
+import resource, rollyard
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+boxes = [rollyard.Sandbox().sync for _ in range(100)]
+assert all(box.python("pass").ok for box in boxes)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 TOKEN_VARIABLE = "ROLLYARD_SANDBOX_TOKEN"
 UNSAFE = "unsafe-no-isolation"
+_DESCRIPTORS = 8192
 _ISOLATING: dict[str, Callable[[Spec], Link]] = {
     "bubblewrap": bubblewrap.start,
     "podman": partial(container.start, "podman"),
@@ -32,6 +34,7 @@ BROKER: ContextVar[Broker | None] = ContextVar("broker", default=None)
 
 
 def start(spec: Spec, broker: Broker | None) -> Link:
+    _allow_many_descriptors()
     if broker:
         from rollyard.sandbox import remote
 
@@ -41,6 +44,7 @@ def start(spec: Spec, broker: Broker | None) -> Link:
 
 def start_here(spec: Spec) -> Link:
     """On the first back end that works. It is never the unsafe one, unless ROLLYARD_SANDBOX names that."""
+    _allow_many_descriptors()
     chosen = os.environ.get("ROLLYARD_SANDBOX", "")
     if chosen == UNSAFE:
         _warn_once()
@@ -57,6 +61,14 @@ def start_here(spec: Spec) -> Link:
         "no sandbox can be made here, and a model's code does not run without one. Install bubblewrap and python3 "
         "(on Linux), or Podman or Docker; or set [tools.python] url to another machine's broker." + "".join(faults)
     )
+
+
+@cache
+def _allow_many_descriptors() -> None:
+    """Each sandbox takes one, and the usual soft limit of 1,024 is too few for 512 episodes and their graders."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _DESCRIPTORS:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _DESCRIPTORS else _DESCRIPTORS, hard))
 
 
 @cache
