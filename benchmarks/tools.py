@@ -17,6 +17,7 @@ from machine import describe
 from rollyard import Environment, Sandbox, launch
 from rollyard.chat.calls import WrittenCall
 from rollyard.chat.replies import assistant_message
+from rollyard.planning import plan
 from rollyard.records import Turn
 from rollyard.rollout.episode import Assignment, Player
 from rollyard.rollout.groups import play_groups
@@ -85,7 +86,7 @@ async def awaiting() -> None:
 
 async def waiting(tool):
     env = Environment([{"prompt": "Wait."}], tools=[tool], rewards=[lambda episode: episode.calls[0].error is None])
-    job = launch.plan([env], None, {})
+    job = plan([env], None, {})
     async with AsyncExitStack() as stack:
         assignment = Assignment((await launch.open_only(job, stack)).training, 0, 0)
         started = time.perf_counter()

@@ -1,22 +1,69 @@
 import json
 import logging
 import threading
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import tiny
 import torch
 from hypothesis import settings
+from processes import Postgres, Server, share_venvs
+from programs import need
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and stall when another process has a core
 settings.register_profile("rollyard", deadline=None, derandomize=True, database=None)
 settings.load_profile("rollyard")
 
 
+@pytest.fixture(scope="session")
+def venvs(tmp_path_factory):
+    return tmp_path_factory.mktemp("venvs")
+
+
+@pytest.fixture
+def deploys(home, venvs):
+    """For a test that starts instances. Their packages are installed once for all such tests."""
+    need("bwrap")
+    share_venvs(home, venvs)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request, monkeypatch):
+    if request.param == "postgresql":
+        monkeypatch.setenv("ROLLYARD_DATABASE_URL", request.getfixturevalue("postgres").new_database())
+    return request.param
+
+
+@pytest.fixture
+def server(tmp_path, venvs, monkeypatch):
+    """Starts `rollyard server` on a home of its own, and points this process at it."""
+    need("bwrap")
+    share_venvs(tmp_path / "server-home", venvs)
+    with ExitStack() as stack:
+
+        def start(*flags, **variables):
+            started = stack.enter_context(Server(tmp_path / "server-home", *flags, **variables))
+            monkeypatch.setenv("ROLLYARD_URL", started.url)
+            monkeypatch.setenv("ROLLYARD_TOKEN", started.token)
+            return started
+
+        yield start
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(request, tmp_path, monkeypatch):
     monkeypatch.setenv("ROLLYARD_HOME", str(tmp_path / "home"))
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    if not request.node.get_closest_marker("real_model"):
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as above, for the processes that a test starts
+    for name in ("OPENAI_API_KEY", "ROLLYARD_URL", "ROLLYARD_TOKEN", "ROLLYARD_DATABASE_URL", "WANDB_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
     yield tmp_path / "home"
     assert not logging.getLogger("rollyard").handlers
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 FILESYSTEM_SERVER = Path(__file__).parent / "peers/node_modules/.bin/mcp-server-filesystem"
+OPENENV = Path(__file__).parent / "peers/.openenv/bin"
 IMAGE = "localhost/rollyard-test"
 
 

@@ -6,6 +6,8 @@ from contextlib import AsyncExitStack
 from rollyard import launch
 from rollyard.chat.calls import parse_hermes
 from rollyard.chat.replies import assistant_message
+from rollyard.client.backend import choose
+from rollyard.planning import plan
 from rollyard.records import Sample, Turn
 from rollyard.rollout.episode import Assignment, Player
 
@@ -54,11 +56,14 @@ class Table:
     """An open environment, to play any number of episodes at."""
 
     def __init__(self, environment, **settings):
-        self.job = launch.plan([environment], None, settings)
+        self.job = plan([environment], None, settings)
         self.stack = AsyncExitStack()
 
     async def __aenter__(self):
-        self.tasks = (await launch.open_only(self.job, self.stack)).training
+        backend = choose()
+        self.stack.push_async_callback(backend.aclose)
+        self.opened = await launch.open_only(self.job, self.stack, backend)
+        self.tasks = self.opened.training
         return self
 
     async def __aexit__(self, *_):

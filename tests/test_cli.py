@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import rollyard
-from rollyard.store.runs import RunFolder
 
 NOISY = """
 from rollyard import Environment
@@ -40,9 +39,7 @@ def folder(tmp_path, tiny_model):
 
 
 def test_the_public_names():
-    expected = (
-        "MCP Environment Episode Limits Reward RollyardError Sandbox Score Step Tool Unavailable evaluate tool train"
-    )
+    expected = "MCP AsyncClient Client Environment Episode Limits OpenEnv Reward RollyardError Sandbox Score Step Tool Unavailable evaluate tool train"
     assert rollyard.__all__ == expected.split()
     program = "import sys; from rollyard import *; import rollyard.cli.app; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -80,7 +77,7 @@ def test_train_gives_json_alone_on_stdout_and_flags_beat_the_file(cli, folder):
 def test_train_ends_with_before_and_after_shown_as_text(cli, folder):
     status, out, _ = cli("train", folder, "--max-steps", 1)
     assert status == 0
-    assert all(part in out for part in ("task 0, before", "task 0, after step 1", "The adapter is in"))
+    assert all(part in out for part in ("task 0, before", "task 0, after step 1", "The weights are in"))
     assert out.count("[bold]Held.\\x1b[2J") == 2
     assert "\x1b" not in out
 
@@ -129,7 +126,9 @@ def test_ctrl_c_stops_the_run_cleanly(folder):
         next(line for line in process.stderr if line.startswith("step 2"))
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate(timeout=60)[1]
-    assert (process.returncode, RunFolder.find("long").read().state) == (130, "stopped")
+    run = rollyard.Client().run("long")
+    assert (process.returncode, run.state) == (130, "stopped")
+    assert run.weights.endswith(f"step-{run.step:06}")
 
 
 @pytest.mark.parametrize(
@@ -165,7 +164,7 @@ def test_bad_input_gets_one_message_before_any_model_loads(cli, tmp_path, home, 
     assert (status, out, sum(line.startswith("Error: ") for line in err.splitlines())) == (2, "", 1)
     assert message in err
     assert not any(part in err for part in ("Traceback", "src/rollyard", "importlib"))
-    assert not home.exists()
+    assert rollyard.Client().runs() == list(home.glob("runs/*")) == []
 
 
 def test_a_folder_that_is_no_environment(cli, tmp_path):

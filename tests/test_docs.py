@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollyard.config import Settings, validate
+from rollyard.environment.folder import Manifest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
@@ -22,8 +23,9 @@ def pages_with(language):
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("page", pages_with("python"))
-def test_python_examples_run(page, tmp_path, monkeypatch):
+def test_python_examples_run(page, tmp_path, monkeypatch, cli, deploys):
     monkeypatch.chdir(tmp_path)
+    cli("init", "sums")
     Path("tasks.jsonl").write_text('{"prompt": "What is 4821 times 377?", "answer": "1817517"}')
     names = {"__name__": "example"}
     for block in blocks(page, "python"):
@@ -33,7 +35,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", pages_with("toml"))
 def test_settings_examples_are_valid(page):
     for block in blocks(page, "toml"):
-        validate(Settings, tomllib.loads(block))
+        validate(Manifest if block.startswith("# environment.toml") else Settings, tomllib.loads(block))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

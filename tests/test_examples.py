@@ -12,8 +12,8 @@ import pytest
 from programs import FILESYSTEM_SERVER, need
 from scripted import Script, Table, call, results
 
+from rollyard import Client
 from rollyard.concurrency import gather
-from rollyard.store.runs import RunFolder
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -25,7 +25,7 @@ def test_the_demo_teaches_a_real_model_to_use_the_calculator():
     before, after = (report["rewards"]["correct"] for report in run["evals"])
     assert all(report["episodes"] >= 64 for report in run["evals"])
     assert after >= max(0.9, before + 0.3)
-    assert all(step["logprob_gap"] < 1e-3 for step in RunFolder.find(run["id"]).metrics())
+    assert all(step["logprob_gap"] < 1e-3 for step in Client().metrics(run["id"]))
 
 
 def test_the_calculators_held_out_tasks_are_held_out():
@@ -194,7 +194,7 @@ def test_a_copied_example_takes_real_training_steps(template, tmp_path):
         "--max-steps 2 --group-size 4 --groups-per-batch 4 --eval.no-base-model --eval.num-tasks 1 --eval.group-size 1"
     )
     run = json.loads(subprocess.check_output([*command, "train", "mine", "-o", "json", *flags.split()], cwd=tmp_path))
-    steps = RunFolder.find(run["id"]).metrics()
+    steps = Client().metrics(run["id"])
     assert run["state"] == "completed"
     assert any(step["grad_norm"] for step in steps)
     assert all(step["dropped"] == 0 and step["logprob_gap"] < 1e-3 for step in steps)

@@ -6,13 +6,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from functools import partial
 from pathlib import Path
 
 import anyio
 import psutil
 import pytest
+from processes import eventually
 from programs import IMAGE, need, need_image
 from scripted import Script, Table, call, play, results
 
@@ -237,13 +237,6 @@ async def test_a_runaway_is_contained_and_reported(backend, code, report):
 
 def sleepers():
     return [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == ["sleep", "987"]]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 async def test_leaving_cuts_an_execution_short(backend):

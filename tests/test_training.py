@@ -21,7 +21,6 @@ from rollyard.config import Settings
 from rollyard.errors import InputError
 from rollyard.model import loading
 from rollyard.rollout.groups import training_order
-from rollyard.store.runs import RunFolder
 
 TASKS = [{"prompt": f"Task {index}."} for index in range(8)]
 
@@ -46,7 +45,7 @@ def train(tiny_model):
 
 
 def metrics(run):
-    return RunFolder.find(run.id).metrics()
+    return rollyard.Client().metrics(run.id)
 
 
 def episodes(run, name):
@@ -88,7 +87,7 @@ def test_the_folder_holds_the_run_and_an_adapter_that_plain_peft_loads(train, ti
     assert (settings["max_steps"], settings["group_size"], settings["sampling"]["max_tokens"]) == (2, 8, 4)
     assert [step["step"] for step in metrics(run)] == [1, 2]
     assert Counter(episode["group"] for episode in episodes(run, "step-000002")) == dict.fromkeys(range(4), 8)
-    assert RunFolder.find("first").read() == run
+    assert rollyard.Client().run("first") == run
 
     model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(tiny_model), run.weights)
     [turn] = episodes(run, "eval-000002-0")[0]["turns"]
@@ -170,7 +169,7 @@ def test_evaluation_follows_the_settings(train):
 def test_a_run_with_nothing_to_learn_from_fails_soon_and_says_why(train, reward, overrides, diagnosis, steps):
     with pytest.raises(RollyardError, match=diagnosis):
         train(env(reward), max_steps=1000, name="stuck", rewards=overrides)
-    run = RunFolder.find("stuck").read()
+    run = rollyard.Client().run("stuck")
     assert (run.state, run.step) == ("failed", steps)
     assert all(step["loss"] is None and step["logprob_gap"] < 1e-4 for step in metrics(run))
 
@@ -231,7 +230,7 @@ def test_a_late_failure_keeps_the_weights(train, monkeypatch):
     monkeypatch.setattr("rollyard.training.loop.evaluate", fail)
     with pytest.raises(RollyardError, match="late"):
         train(env(eval_tasks=TASKS), name="late", eval={"base_model": False})
-    assert Path(RunFolder.find("late").read().weights, "adapter_model.safetensors").exists()
+    assert Path(rollyard.Client().run("late").weights, "adapter_model.safetensors").exists()
 
 
 def test_an_adapter_is_evaluated_in_bfloat16_as_it_was_trained(train):

@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rollyard.api import evaluate, train
+    from rollyard.client.asynchronous import AsyncClient
+    from rollyard.client.blocking import Client
     from rollyard.environment.environment import Environment
+    from rollyard.environment.openenv import OpenEnv
     from rollyard.environment.rewards import Reward
     from rollyard.errors import RollyardError, Unavailable
     from rollyard.records import Episode, Limits, Score, Step
@@ -16,9 +19,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MCP",
+    "AsyncClient",
+    "Client",
     "Environment",
     "Episode",
     "Limits",
+    "OpenEnv",
     "Reward",
     "RollyardError",
     "Sandbox",
@@ -34,7 +40,10 @@ __all__ = [
 # Names load on first use, so that a command or an environment pays only for the parts that it needs.
 _HOMES = {
     "api": ("evaluate", "train"),
+    "client.asynchronous": ("AsyncClient",),
+    "client.blocking": ("Client",),
     "environment.environment": ("Environment",),
+    "environment.openenv": ("OpenEnv",),
     "environment.rewards": ("Reward",),
     "errors": ("RollyardError", "Unavailable"),
     "records": ("Episode", "Limits", "Score", "Step"),

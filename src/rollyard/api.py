@@ -5,28 +5,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollyard import launch
-from rollyard.concurrency import block_on
+from rollyard.client import training
+from rollyard.client.backend import choose, run_with
 from rollyard.errors import RollyardError
+from rollyard.planning import EnvArgument, plan, with_eval_size
 from rollyard.records import Report, Run
 from rollyard.training.watcher import Watcher
 
 
-def train(*envs: launch.EnvArgument, config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
-    """Train on environments, each a folder or an `Environment`, and return the finished run.
+def train(*envs: EnvArgument, config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
+    """Train on environments, each a folder, a version, a URL or an `Environment`, and return the finished run.
 
     Keywords are the keys of `train.toml`, with a dict for each table, and override the file `config`.
     A run that fails raises `RollyardError`.
     """
-    job = launch.plan(envs, Path(config) if config else None, settings)
-    run = block_on(partial(launch.train, job, Watcher()))
+    backend = choose()
+    job = plan(envs, Path(config) if config else None, settings, server=backend.url)
+    run = run_with(backend, partial(training.train, backend, job, Watcher()))
     if run.state == "failed":
         raise RollyardError(f"run {run.id} failed. {run.reason}")
     return run
 
 
 def evaluate(
-    env: launch.EnvArgument,
+    env: EnvArgument,
     *,
     base_url: str | None = None,
     api_key_env: str | None = None,
@@ -39,5 +41,10 @@ def evaluate(
 
     Other keywords, such as `model`, are settings, as for `train`.
     """
-    job = launch.plan([env], Path(config) if config else None, launch.with_eval_size(settings, num_tasks, group_size))
-    return block_on(partial(launch.evaluate, job, Watcher(), base_url=base_url, api_key_env=api_key_env))
+    backend = choose()
+    job = plan(
+        [env], Path(config) if config else None, with_eval_size(settings, num_tasks, group_size), server=backend.url
+    )
+    return run_with(
+        backend, partial(training.evaluate, backend, job, Watcher(), base_url=base_url, api_key_env=api_key_env)
+    )

@@ -1,16 +1,16 @@
 """Running code that may block or hang, beside episodes that must not wait for it."""
 
 import asyncio
-import concurrent.futures
 import contextvars
 import ctypes
 import inspect
+import math
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 import anyio.from_thread
@@ -18,11 +18,25 @@ import anyio.from_thread
 from rollyard.errors import Unavailable, with_author_frames
 
 T = TypeVar("T")
-_Job = tuple[Callable[[], Any], concurrent.futures.Future[Any]]
 
 
 class _Abandoned(BaseException):
     """Raised inside a thread whose caller has stopped waiting."""
+
+
+class _Job:
+    """Every step of a sync world is one of these, so it does without the locks of the standard library's futures."""
+
+    __slots__ = ("abandoned", "answer", "function")
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function: Callable[[], Any] = partial(contextvars.copy_context().run, function)
+        self.answer: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.get_running_loop().create_future()
+        self.abandoned = False
+
+    def finish(self, result: Any, error: BaseException | None) -> None:
+        if not self.answer.done():
+            self.answer.set_result((result, error))
 
 
 class _Thread(threading.Thread):
@@ -31,36 +45,39 @@ class _Thread(threading.Thread):
     def __init__(self) -> None:
         super().__init__(daemon=True, name="rollyard-worker")
         self.jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._current: object = None
+        self._current: _Job | None = None
         self._lock = threading.Lock()
         self.start()
 
     def run(self) -> None:
         while job := self.jobs.get():
-            function, future = job
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result((self._run(function, future), None))
-                except BaseException as error:
-                    future.set_result((None, error))
-            del job, function, future
+            outcome: tuple[Any, BaseException | None]
+            try:
+                outcome = self._run(job), None
+            except BaseException as error:
+                outcome = None, error
+            with suppress(RuntimeError):  # the loop has closed
+                job.answer.get_loop().call_soon_threadsafe(job.finish, *outcome)
+            del job, outcome
 
-    def _run(self, function: Callable[[], Any], future: object) -> Any:
+    def _run(self, job: _Job) -> Any:
         try:
-            self._current = future
-            return function()
+            self._current = job
+            return None if job.abandoned else job.function()
         finally:
             with self._lock:
                 self._current = None
 
-    def interrupt(self, future: object) -> None:
-        """Break into the job at its next bytecode. Left alone, a spinning job would take the GIL from everyone."""
+    def interrupt(self, job: _Job) -> bool:
+        """Break into the job at its next bytecode, if it is running. A spinning one would hog the GIL."""
+        job.abandoned = True
         with self._lock:
-            if self._current is future:
+            if is_running := self._current is job:
                 self._current = None
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(self.ident or 0), ctypes.py_object(_Abandoned)
                 )
+        return is_running
 
 
 class Worker:
@@ -70,32 +87,32 @@ class Worker:
         """After an interrupted call has kept the thread for `grace` seconds more, the next call gets a new one."""
         self._grace = grace
         self._thread: _Thread | None = None
-        self._interrupted: concurrent.futures.Future[Any] | None = None
+        self._interrupted = False
 
     async def run(self, function: Callable[[], T]) -> T:
-        await self.settle()
+        if self._interrupted:
+            await self._settle()
         thread = self._thread = self._thread or _Thread()
-        future: concurrent.futures.Future[tuple[T, BaseException | None]] = concurrent.futures.Future()
-        thread.jobs.put((partial(contextvars.copy_context().run, function), future))
+        thread.jobs.put(job := _Job(function))
         try:
-            result, error = await asyncio.wrap_future(future)
-        finally:
-            if not future.cancel() and not future.done():
-                thread.interrupt(future)
-                self._interrupted = future
+            result, error = await job.answer
+        except BaseException:
+            self._interrupted |= thread.interrupt(job)
+            raise
         if error:
             # A coroutine cannot pass StopIteration on as it is.
             raise RuntimeError("raised StopIteration") if isinstance(error, StopIteration) else error
-        return result
+        return cast(T, result)
 
-    async def settle(self) -> None:
+    async def _settle(self) -> None:
         """Wait for an interrupted call to end, and give its thread up if it does not."""
-        if future := self._interrupted:
-            with anyio.move_on_after(self._grace):
-                await asyncio.wrap_future(future)
-            self._interrupted = None
-            if not future.done():
+        if thread := self._thread:
+            thread.jobs.put(probe := _Job(int))
+            with anyio.move_on_after(self._grace) as deadline:
+                await probe.answer
+            if deadline.cancelled_caught and thread is self._thread:
                 self.close()
+        self._interrupted = False
 
     def close(self) -> None:
         if self._thread:
@@ -128,14 +145,17 @@ async def call(worker: Worker | None, function: Callable[..., Any], /, *args: An
         raise RuntimeError(f"called exit({error.code!r})").with_traceback(error.__traceback__) from None
 
 
-async def guarded(what: str, timeout: float, job: Callable[[], Awaitable[T]]) -> T:
-    """Run an author's code whose failure, or silence, is the environment's fault and never the policy's."""
+async def guarded(what: str, timeout: float, job: Callable[[], Awaitable[T]], *, budget: float = math.inf) -> T:
+    """Run an author's code whose failure, or silence, is the environment's fault and never the policy's.
+
+    A `budget` that runs out first is the policy's, and raises `TimeoutError`.
+    """
     try:
-        with anyio.move_on_after(timeout):
+        with anyio.move_on_after(min(timeout, budget)):
             return await job()
     except Exception as error:
         raise Unavailable(f"{what} raised {with_author_frames(error)}") from error
-    raise Unavailable(f"{what} did not return in {timeout:g} s")
+    raise TimeoutError if budget <= timeout else Unavailable(f"{what} did not return in {timeout:g} s")
 
 
 async def gather(jobs: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
@@ -158,12 +178,12 @@ async def gather(jobs: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
     return [results[index] for index in range(len(results))]
 
 
-def block_on(job: Callable[[], Awaitable[T]]) -> T:
+def block_on(job: Callable[[], Awaitable[T]], *, serving: bool = False) -> T:
     """Run a job from sync code, even where a loop is already running, as in a notebook.
 
-    Ctrl-C cancels the job, and waits while it cleans up.
+    Ctrl-C cancels the job, and waits while it cleans up. A job that is `serving` gets the faster uvloop.
     """
-    with anyio.from_thread.start_blocking_portal() as portal:
+    with anyio.from_thread.start_blocking_portal(backend_options={"use_uvloop": serving}) as portal:
         future = portal.start_task_soon(job)
         try:
             return future.result()

@@ -1,5 +1,7 @@
 """Run settings: typed, strict, and frozen before anything starts. Flag over file over default."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
@@ -16,6 +18,9 @@ LimitRule = float | Literal["score", "drop"]
 FailureRule = float | Literal["drop"]
 ToolFormat = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "written"]
 Loss = Literal["importance_sampling", "ppo", "cispo", "gspo"]
+
+IN_MEMORY = "environment"
+"""The id of an environment that was given as a Python object."""
 
 
 class Table(BaseModel):
@@ -36,11 +41,11 @@ class Table(BaseModel):
 
 class EnvRef(Table):
     id: str
-    """An environment's folder."""
+    """A folder, a version (project/name or project/name@3), or an OpenEnv server's URL."""
     weight: Annotated[float, Field(gt=0)] = 1
     """Its share of the groups, against the other environments' weights."""
     args: dict[str, Any] = {}
-    """Keywords for an entry that is a function. Those named *_file or *_dir are paths."""
+    """Keywords for an entry that is a function. Those named *_file or *_dir are paths; for a version, inside it."""
 
 
 class Sampling(Table):
@@ -93,8 +98,8 @@ class RewardRules(Table):
 
 
 class Evaluation(Table):
-    env: str | None = None
-    """Evaluate on this environment, in place of the training environments' eval_tasks."""
+    env: list[str] = []
+    """Evaluate on these environments, in place of the training environments' eval_tasks."""
     every: Count | None = None
     """Also evaluate after every this many steps."""
     num_tasks: Count | None = None
@@ -104,10 +109,33 @@ class Evaluation(Table):
     base_model: bool = True
     """Evaluate before the first step."""
 
+    @field_validator("env", mode="before")
+    @classmethod
+    def _one_is_a_list_of_one(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+
+class Checkpointing(Table):
+    every: Count = 10
+    """Steps between checkpoints. There is also one at each evaluation, and one when the run ends."""
+    keep: Count = 2
+    """How many of the latest to keep. The best is kept as well."""
+    start_from: str | None = None
+    """Begin with another run's weights: RUN, RUN@STEP or RUN@best."""
+
+
+class Wandb(Table):
+    entity: str | None = None
+    """The Weights & Biases team."""
+    project: str | None = None
+    """Setting any key here turns tracking on. The key comes from WANDB_API_KEY."""
+    name: str | None = None
+    """Default: the run's name, or its id."""
+
 
 class Timeouts(Table):
     environment: Seconds = 300
-    """Seconds that one call to a world, a constraint or a reward may take."""
+    """Seconds that one call to a world, a constraint or a reward may take, and that an OpenEnv server may be down."""
     sampler: Seconds = 600
     """Seconds that the sampler may go without progress."""
 
@@ -116,7 +144,7 @@ class PlaySettings(Table):
     """What training and evaluation have in common."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face id, or a folder."""
+    """A Hugging Face id, or a folder. To evaluate a checkpoint: RUN, RUN@STEP or RUN@best."""
     seed: int = 42
     """Fixes the task order, the worlds, the draws and the adapter's first weights."""
     system_prompt_file: Path | None = None
@@ -170,10 +198,47 @@ class Settings(PlaySettings):
     """Distinct tokens in one forward and backward pass. Default: 704 on a CPU, else 4096."""
     eval: Evaluation = Evaluation.model_construct()
     """Evaluation on held-out tasks."""
+    checkpoints: Checkpointing = Checkpointing.model_construct()
+    """What a run can be resumed from."""
+    wandb: Wandb = Wandb.model_construct()
+    """Tracking with Weights & Biases."""
+
+    @field_validator("name")
+    @classmethod
+    def _can_name_a_run(cls, name: str | None) -> str | None:
+        if name is not None and not (re.fullmatch(r"\w[^/@]{0,99}", name) and name.isprintable()):
+            raise ValueError("must start with a letter or a digit, and have up to 100 characters, none of them / or @")
+        return name
+
+    @property
+    def env_ids(self) -> list[str]:
+        return [*(ref.id for ref in self.env), *self.eval.env]
+
+    def with_envs(self, ids: Mapping[str, str]) -> Self:
+        """With some of the environments' ids replaced."""
+        changes: dict[str, Any] = {"env": [ref.model_copy(update={"id": ids.get(ref.id, ref.id)}) for ref in self.env]}
+        if self.eval.env:
+            changes["eval"] = self.eval.model_copy(update={"env": [ids.get(id, id) for id in self.eval.env]})
+        return self.model_copy(update=changes)
+
+    def check_trainable(self) -> None:
+        if self.sampling.temperature == 0:
+            raise InputError(
+                "sampling.temperature must be above 0 for training: at 0 a group's episodes are all the same"
+            )
+        if self.group_size == 1:
+            raise InputError(
+                "group_size must be at least 2 for training: an episode is judged against the rest of its group"
+            )
+
+    def as_values(self) -> dict[str, Any]:
+        """Every key with its value; but of [eval] only those given, since giving one asks for an evaluation."""
+        given = self.eval.model_dump(mode="json", exclude_none=True, exclude_unset=True)
+        return self.model_dump(mode="json", exclude_none=True) | {"eval": given}
 
     def as_toml(self) -> str:
         try:
-            return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
+            return tomli_w.dumps(self.as_values())
         except (TypeError, ValueError) as error:
             raise InputError(f"settings can hold only what TOML can: {error}") from None
 
@@ -213,6 +278,10 @@ def explain(table: type[Table], error: ValidationError) -> str:
         if homes:
             return f'unknown key "{key}": did you mean "{homes[0]}.{unknown}"?'
         return f'unknown key "{key}": {suggest(unknown, inside.model_fields)}'
+    if not key:
+        return fault["msg"].replace(
+            "Input should be a valid dictionary or instance of", "must be an object, of the form"
+        )
     if fault["type"] == "missing":
         return f'"{key}" is missing or incomplete'
     if fault["type"] == "value_error":
@@ -243,7 +312,7 @@ def _anchored(settings: Settings, base: Path) -> dict[str, Any]:
     def folder(name: str) -> str:
         """Other names, such as hub ids, look like relative paths, so only an existing folder is taken for one."""
         path = base / Path(name).expanduser()
-        return str(path.resolve()) if path.is_dir() or name.startswith(".") else name
+        return str(path.resolve()) if os.path.isdir(path) or name.startswith(".") else name  # noqa: PTH112 (it never raises)
 
     values = settings.model_dump(exclude_unset=True)
     if settings.system_prompt_file:
@@ -253,20 +322,24 @@ def _anchored(settings: Settings, base: Path) -> dict[str, Any]:
     if "model" in values:
         values["model"] = folder(settings.model)
     if settings.eval.env:
-        values["eval"]["env"] = folder(settings.eval.env)
+        values["eval"]["env"] = [*map(folder, settings.eval.env)]
     for env in values.get("env", ()):
-        env.update(id=folder(env["id"]), args=anchored_options(env.get("args", {}), base))
+        env["id"] = folder(env["id"])
+        if Path(env["id"]).is_absolute():
+            env["args"] = anchored_options(env.get("args", {}), base)
     return values
 
 
 def anchored_options(options: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """The types of an entry's args or a tool's options are not known until import, so paths go by their names."""
     return {
-        key: str((base / Path(value).expanduser()).resolve())
-        if isinstance(value, str | Path) and (key == "corpus" or key.endswith(("_file", "_dir")))
-        else value
+        key: str((base / Path(value).expanduser()).resolve()) if is_path_option(key, value) else value
         for key, value in options.items()
     }
+
+
+def is_path_option(key: str, value: object) -> bool:
+    return isinstance(value, str | Path) and (key == "corpus" or key.endswith(("_file", "_dir")))
 
 
 def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,35 @@ from pathlib import Path
 class RollyardError(Exception):
     """Something failed, and the message says what and what to do about it."""
 
+    code, status = "failed", 500  # how it crosses HTTP
+
 
 class InputError(RollyardError):
     """A file, setting or argument is wrong. The command line exits with status 2."""
+
+    code, status = "invalid", 400
+
+
+class NotFound(InputError):
+    code, status = "not_found", 404
+
+
+class TooLarge(InputError):
+    code, status = "too_large", 413
+
+
+class Unauthorized(RollyardError):
+    code, status = "unauthorized", 401
+
+
+class Forbidden(RollyardError):
+    code, status = "forbidden", 403
+
+
+class Conflict(RollyardError):
+    """The request is sound, but not in the state that things are in."""
+
+    code, status = "conflict", 409
 
 
 class Unavailable(RollyardError):
@@ -21,6 +47,14 @@ class Unavailable(RollyardError):
 
     Raise it from a tool, a world or a reward: the episode is retried, and dropped if it keeps failing.
     """
+
+    code, status = "unavailable", 503
+
+
+BY_CODE = {
+    kind.code: kind
+    for kind in (RollyardError, InputError, NotFound, TooLarge, Unauthorized, Forbidden, Conflict, Unavailable)
+}
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

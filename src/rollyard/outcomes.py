@@ -15,6 +15,8 @@ PLATFORM_FAILURES: tuple[Outcome, ...] = ("metric_failure", "environment_failure
 
 def as_metric(value: object) -> float | Missing:
     """A finite number, or the reason why the value is not one."""
+    if type(value) is float and math.isfinite(value):
+        return value
     if getattr(value, "shape", None) == ():  # a NumPy or torch scalar
         value = value.item()  # type: ignore[attr-defined]
     with suppress(OverflowError):

@@ -31,6 +31,7 @@ Outcome: TypeAlias = Literal[
     "metric_failure",
     "environment_failure",
 ]
+State: TypeAlias = Literal["queued", "running", "completed", "failed", "stopped"]
 Fate: TypeAlias = Literal["trained", "no_signal", "dropped", "stale", "evaluated"]
 
 
@@ -316,7 +317,10 @@ class Trainer(Protocol):
         """The largest difference from the sampler's log-probabilities. Changes nothing."""
 
     async def save(self, folder: Path) -> None:
-        """Write the adapter, or the whole model if every weight is trained."""
+        """Write the adapter, or the whole model if every weight is trained, and the optimiser's state."""
+
+    async def restore(self, folder: Path) -> None:
+        """Take on what `save` wrote: the weights, and the optimiser's state if it is there."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -340,6 +344,10 @@ class Report:
     """The commonest causes of failure, with how many episodes each hit."""
     env: str | None = None
     step: int | None = None
+    interval: tuple[float, float] | None = None
+    """The 95% confidence interval of `reward`."""
+    pass_at: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each reward that is only ever 0 or 1, and some k: the chance that k episodes of a task include a 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -348,13 +356,16 @@ class Run:
 
     id: str
     name: str | None
-    state: Literal["running", "completed", "failed", "stopped"]
+    state: State
+    project: str
     model: str
     created: str
     folder: str
+    envs: list[str] = field(default_factory=list)
     step: int = 0
+    max_steps: int = 0
     evals: list[Report] = field(default_factory=list)
     weights: str | None = None
-    """The folder of the final adapter or model."""
+    """The folder of the latest checkpoint, which holds the adapter or the model."""
     reason: str | None = None
-    """Why the run failed, ended early or learned nothing."""
+    """Why the run failed, stopped, ended early or learned nothing."""

@@ -1,6 +1,9 @@
 """Asking another server for JSON, with retries for the failures that may pass."""
 
 import re
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import anyio
@@ -22,19 +25,31 @@ class Refused(Unavailable):
 
 
 class _Transient(Unavailable):
-    def __init__(self, message: str, retry_after: str = "") -> None:
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
-        self.retry_after = min(float(retry_after), _LONGEST_WAIT) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else None
+        self.retry_after = retry_after and min(retry_after, _LONGEST_WAIT)
+
+
+def checked_url(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL):
+        if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
+            return parsed
+    raise InputError(f'"{url}" is not a URL: it must start with http:// or https://')
+
+
+def retry_after(response: httpx.Response) -> float | None:
+    """In seconds, which the header gives either as such or as a date."""
+    header = response.headers.get("Retry-After", "")
+    if re.fullmatch(r"\d+(\.\d+)?", header):
+        return float(header)
+    with suppress(ValueError):
+        return max(0, parsedate_to_datetime(header).timestamp() - time.time())
+    return None
 
 
 class Peer:
     def __init__(self, url: str, *, token: str | None, timeout: float, most_at_once: int) -> None:
-        try:
-            self._url = httpx.URL(url)
-        except httpx.InvalidURL:
-            self._url = httpx.URL()
-        if self._url.scheme not in ("http", "https") or not self._url.host:
-            raise InputError(f'"{url}" is not a URL: it must start with http:// or https://')
+        self._url = checked_url(url)
         self._http = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {token.strip()}"} if token else {},
             timeout=httpx.Timeout(timeout, connect=min(10, timeout)),
@@ -67,7 +82,7 @@ class Peer:
         self.has_answered = True
         fault = f"{shown} answered {response.status_code}: {' '.join(response.text[:400].split())}"
         if response.status_code in (408, 409, 429) or response.is_server_error:
-            raise _Transient(fault, response.headers.get("Retry-After", ""))
+            raise _Transient(fault, retry_after(response))
         if not response.is_success:
             raise Refused(fault, response.status_code)
         try:

@@ -1,5 +1,8 @@
 """The `rollyard` command, and how its errors become exit statuses."""
 
+import gc
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -7,7 +10,7 @@ from importlib.metadata import version
 import pydantic
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from rollyard.cli import build, runs, serving, training
+from rollyard.cli import build, environments, runs, serving, tokens, training
 from rollyard.cli.terminal import complain, logging_to_terminal
 from rollyard.config import Settings, explain
 from rollyard.errors import InputError, RollyardError
@@ -23,12 +26,22 @@ app = App(
 _BUILD, _TRAIN, _SERVE = map(Group.create_ordered, ("Build", "Train", "Serve"))
 app.command(build.init, group=_BUILD, sort_key=0)
 app.command(build.play, group=_BUILD, sort_key=1)
-app.command(training.evaluate, name="eval", group=_BUILD, sort_key=2)
+app.command(training.evaluate, name="eval", group=_BUILD, sort_key=3)
+app.command(serving.host, group=_BUILD, sort_key=4)
+app.command(environments.deploy, group=_BUILD, sort_key=5)
 app.command(training.train, group=_TRAIN, sort_key=0)
-app.command(build.config, group=_TRAIN, sort_key=1)
-app.command(serving.broker, group=_SERVE)
-runs.app.group = _TRAIN
-app.command(runs.app)
+app.command(build.config, group=_TRAIN, sort_key=2)
+app.command(training.models, group=_TRAIN, sort_key=3)
+app.command(serving.server, group=_SERVE, sort_key=0)
+app.command(serving.broker, group=_SERVE, sort_key=3)
+for _family, _group in (
+    (environments.envs, _BUILD),
+    (environments.leases, _BUILD),
+    (runs.app, _TRAIN),
+    (tokens.app, _SERVE),
+):
+    _family.group = _group
+    app.command(_family)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -44,6 +57,9 @@ def run(arguments: Sequence[str]) -> int:
     except RollyardError as error:
         complain(str(error))
         return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except OSError as error:
         complain(str(error))
         return 1
@@ -54,4 +70,12 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(run(sys.argv[1:]))
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that these too let a run checkpoint first
+        # But a run on a server must go on when a terminal is closed.
+        if signal.getsignal(number) == signal.SIG_DFL and not os.environ.get("ROLLYARD_URL"):
+            signal.signal(number, signal.default_int_handler)
+    # Most of a short command's time is imports, and the collector going over what they made, again and again.
+    gc.set_threshold(100_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -56,17 +56,20 @@ def play(
     """Play one episode yourself, typing the model's replies.
 
     Args:
-        folder: The environment's folder.
+        folder: A folder, a version (project/name) or an OpenEnv server's URL.
         task: The task's number, from 0.
         seed: The seed of the world.
     """
     from rollyard import launch
     from rollyard.cli.keyboard import Keyboard
-    from rollyard.concurrency import block_on
+    from rollyard.client.backend import choose, run_with
+    from rollyard.planning import plan
+    from rollyard.store.episodes import stored
 
-    job, keyboard = launch.plan([folder], config, {} if seed is None else {"seed": seed}), Keyboard()
+    backend, keyboard = choose(), Keyboard()
+    job = plan([folder], config, {} if seed is None else {"seed": seed}, server=backend.url)
     with logging_to_terminal(logging.DEBUG, below=logging.INFO):  # which adds the tracebacks of tools
-        episode = block_on(partial(launch.play, job, keyboard, task))
+        episode = run_with(backend, partial(launch.play, job, backend, keyboard, task))
     keyboard.catch_up(episode.messages)
-    show_result(episode)
+    show_result(stored(episode))
     return int(episode.error is not None)

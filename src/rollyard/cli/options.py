@@ -1,12 +1,18 @@
 """The options that several commands share."""
 
+import sys
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
+from rollyard.cli.terminal import err, plain
 from rollyard.config import Table
+from rollyard.errors import InputError, RollyardError
+
+if TYPE_CHECKING:
+    from rollyard.client.blocking import Client
 
 Output = Annotated[
     Literal["table", "json"], Parameter(name=["--output", "-o"], help="A table for people, or JSON for programs.")
@@ -15,6 +21,23 @@ Config = Annotated[
     Path | None, Parameter(name=["--config", "-c"], help="A settings file. Default: the environment's train.toml.")
 ]
 Force = Annotated[bool, Parameter(negative=())]
+Detach = Annotated[bool, Parameter(negative=(), help="Print the run's id and return. It goes on in the background.")]
+Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535), help="The port; 0 takes a free one.")]
+
+
+def client() -> "Client":
+    from rollyard.client.blocking import Client
+
+    return Client()
+
+
+def confirm(question: str, force: bool) -> None:
+    if not force:
+        err.print(plain(f"{question} [y/N] "), end="")
+        if not (answer := sys.stdin.readline()):
+            raise InputError("there is nobody to answer: pass --force")
+        if answer.strip().lower() not in ("y", "yes"):
+            raise RollyardError("not confirmed, so nothing was done")
 
 
 def overrides(flags: Table | None) -> dict[str, Any]:

@@ -1,22 +1,34 @@
 """The files that `init` and `config` write."""
 
 import json
+import shlex
 from importlib.resources import files
 from pathlib import Path
 
 from rollyard.config import Settings, Table, subtable
 from rollyard.environment.folder import MANIFEST, checked_name
 from rollyard.errors import InputError, suggest
+from rollyard.leasing import packages
 
 _DOCKERFILE = """\
-# Build it with the path of your Rollyard checkout:
+# Serves this environment over OpenEnv's protocol. Build it with the path of your Rollyard checkout:
 #   docker build --build-context rollyard=PATH -t {tag} .
+#   docker run -p 127.0.0.1:8000:8000 {tag}
 FROM python:3.11-slim
-RUN --mount=from=rollyard,target=/rollyard,rw pip install --no-cache-dir /rollyard
+# What hosting needs, which leaves out torch.
+RUN pip install --no-cache-dir \\
+    {requirements}
+RUN --mount=from=rollyard,target=/rollyard,rw pip install --no-cache-dir --no-deps /rollyard
 WORKDIR /environment
+COPY environment.toml .
+RUN python -c "import tomllib; print(*tomllib.loads(open('environment.toml', encoding='utf-8-sig').read()).get('dependencies', []), sep=chr(10))" \\
+    > /tmp/dependencies.txt && pip install --no-cache-dir -r /tmp/dependencies.txt
 COPY . .
-CMD ["rollyard", "train", "."]
-"""
+USER 65534
+ENV ROLLYARD_HOME=/tmp/rollyard
+EXPOSE 8000
+CMD ["rollyard", "host", ".", "--host", "0.0.0.0", "--port", "8000"]
+"""  # noqa: E501
 
 # For the keys whose default is "not set".
 _SAMPLES = {
@@ -31,9 +43,13 @@ _SAMPLES = {
     "limits.sampled_tokens": 1024,
     "limits.tool_calls": 10,
     "limits.seconds": 60,
-    "eval.env": "../another",
+    "eval.env": ["../another"],
     "eval.every": 10,
     "eval.num_tasks": 64,
+    "checkpoints.start_from": "first-try@best",
+    "wandb.entity": "my-team",
+    "wandb.project": "rollyard",
+    "wandb.name": "first-try",
 }
 
 
@@ -56,7 +72,9 @@ def write_environment(name: str, folder: Path, template: str, *, force: bool) ->
     texts = {each.name: each.read_text(encoding="utf-8") for each in examples[template].iterdir() if each.is_file()}
     texts[MANIFEST] = texts[MANIFEST].replace(f'name = "{template}"', f'name = "{name}"')
     texts["README.md"] = texts["README.md"].replace(f"# {template}\n", f"# {name}\n", 1)
-    texts["Dockerfile"] = _DOCKERFILE.format(tag=name.lower())
+    needed = packages.requirements([*packages.CORE, *packages.TOOLS, *packages.HOST])
+    texts["Dockerfile"] = _DOCKERFILE.format(tag=name.lower(), requirements=" \\\n    ".join(map(shlex.quote, needed)))
+    texts[".dockerignore"] = ".env\n.env.*\n.git\n.venv\n.rollyard.json\n"
     folder.mkdir(parents=True, exist_ok=True)
     for file, text in texts.items():
         (folder / file).unlink(missing_ok=True)  # a link here would lead the write to someone else's file

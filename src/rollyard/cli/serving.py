@@ -1,17 +1,100 @@
 """The commands that serve other machines."""
 
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from rollyard.cli.options import Config, Port
 from rollyard.cli.terminal import err, say
-from rollyard.errors import secret
+from rollyard.errors import InputError, secret
+
+Positive = Annotated[int, Parameter(validator=validators.Number(gt=0))]
+
+
+def host(
+    folder: Annotated[Path, Parameter(name="ENV")],
+    /,
+    *,
+    host: str = "127.0.0.1",
+    port: Port = 8000,
+    capacity: Positive = 1024,
+    config: Config = None,
+) -> None:
+    """Serve an environment over OpenEnv's protocol, from this process.
+
+    Args:
+        folder: The environment's folder. Its settings file gives the args, tools, limits and reward rules.
+        host: The address to listen on. The protocol has no tokens: whoever can reach it can use it.
+        capacity: Sessions at once.
+    """
+    from rollyard import serving
+    from rollyard.concurrency import block_on
+    from rollyard.hosting.app import build_app
+    from rollyard.hosting.dialogue import Dialogue
+    from rollyard.hosting.opening import open_folder
+    from rollyard.hosting.wire import LONGEST_FRAME
+    from rollyard.planning import plan, system_prompt
+    from rollyard.tools.toolbox import check_names
+
+    settings = plan([folder], config, {}).settings
+    prompt = system_prompt(settings)
+    if len(settings.env) > 1:
+        raise InputError("the settings list this environment with several sets of args: keep one")
+
+    async def run() -> None:
+        async with AsyncExitStack() as stack:
+            local = await open_folder(Path(settings.env[0].id), settings.env[0].args, settings, stack)
+            check_names(settings.tools, local.tool_names)
+            stack.push_async_callback((shared := Dialogue(local, prompt)).close)
+            listener, url = serving.listen(host, port)
+            say(f"Hosting {local.training.name} at {url}", to=err)
+            await serving.serve(
+                build_app(local, shared, system_prompt=prompt, capacity=capacity), listener, longest_frame=LONGEST_FRAME
+            )
+
+    with suppress(KeyboardInterrupt):
+        block_on(run, serving=True)
+
+
+def server(
+    *,
+    host: str = "127.0.0.1",
+    port: Port = 8700,
+    slots: Positive = 1,
+    capacity: Positive = 1024,
+    model: list[str] | None = None,
+) -> None:
+    """Serve this machine's ROLLYARD_HOME to a team. They set ROLLYARD_URL and ROLLYARD_TOKEN.
+
+    Args:
+        host: The address to listen on. Traffic is not encrypted: beyond a network that you trust, use a TLS proxy.
+        slots: Runs at once. Others queue.
+        capacity: Leases at once, besides those of its runs. Others queue.
+        model: A model that may be trained, by id or by folder; repeat for more. Default: any Hugging Face id.
+    """
+    from rollyard import serving
+    from rollyard.client.blocking import Client
+    from rollyard.concurrency import block_on
+    from rollyard.home import home
+    from rollyard.server.app import serve
+
+    has_tokens = any(not token.revoked for token in Client(url="").tokens())
+    models = [str(Path(each).resolve()) if Path(each).is_dir() else each for each in model or ()]
+    listener, url = serving.listen(host, port)
+    say(f"Serving {home()} at {url}", to=err)
+    if not has_tokens:
+        say("Every request needs a token, and there is none yet: run `rollyard tokens create` on this machine.", to=err)
+    with suppress(KeyboardInterrupt):
+        block_on(partial(serve, listener, slots=slots, capacity=capacity, models=models), serving=True)
 
 
 def broker(
     *,
     host: str = "127.0.0.1",
-    port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8765,
+    port: Port = 8765,
     capacity: Annotated[int, Parameter(validator=validators.Number(gt=1))] = 1024,
     allow_network: Annotated[bool, Parameter(negative=())] = False,
 ) -> None:
@@ -19,7 +102,6 @@ def broker(
 
     Args:
         host: The address to listen on. Traffic is not encrypted: beyond a network that you trust, use a TLS proxy.
-        port: The port; 0 takes a free one.
         capacity: Sandboxes at once. An episode that is graded in a sandbox needs two.
         allow_network: Let a client ask for a sandbox that has this machine's network.
     """

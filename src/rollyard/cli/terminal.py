@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 import pydantic_core
@@ -21,7 +21,11 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def plain(text: object, style: str = "") -> Text:
-    return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(text)), style)
+    return Text(_CONTROLS.sub(_spelled_out, str(text)), style)
+
+
+def _spelled_out(match: re.Match[str]) -> str:
+    return ascii(match[0])[1:-1]
 
 
 def say(text: object, style: str = "", *, to: Console = out) -> None:
@@ -51,14 +55,34 @@ def print_json(value: object) -> None:
     sys.stdout.write(json.dumps(pydantic_core.to_jsonable_python(value), indent=2) + "\n")
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_lines(lines: Iterable[str]) -> None:
+    """Past rich, which is too slow for a long log."""
+    for line in lines:
+        print(_CONTROLS.sub(_spelled_out, line), flush=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:
+    """On a narrow terminal, cells fold; but never the first column's, which hold the ids."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    cells = [[number(cell) for cell in row] for row in rows]
+    if empty and not cells:
+        return say(empty, to=err)
     for index, header in enumerate(headers):
-        table.add_column(plain(header), justify="right" if index else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(plain(number(cell)) for cell in row))
+        is_figures = index and all(re.match(r"-$|-?[\d.,/e+-]+( |$)", row[index]) for row in cells)
+        width = None if index else max(len(row[0]) for row in [headers, *cells])
+        table.add_column(plain(header), justify="right" if is_figures else "left", overflow="fold", min_width=width)
+    for row in cells:
+        table.add_row(*map(plain, row))
     # A pipe has no width to fit.
-    (out if out.is_terminal else Console(width=1000)).print(table)
+    return (out if out.is_terminal else Console(width=1000)).print(table)
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """A line for each that has a value."""
+    width = max(map(len, fields))
+    for name, value in fields.items():
+        if value not in (None, [], ""):
+            say(f"{name:{width}}  {', '.join(value) if isinstance(value, list) else value}")
 
 
 def number(value: object) -> str:
@@ -70,7 +94,7 @@ def number(value: object) -> str:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        say(f"{'Warning: ' * warning}{record.getMessage()}", "yellow" if warning else "dim", to=err)
+        say(f"{'Warning: ' * warning}{record.getMessage()}", "yellow" if warning else "", to=err)
 
 
 @contextmanager

@@ -1,16 +1,17 @@
-"""The commands that run a model: `train` and `eval`."""
+"""The commands that run a model, or choose one: `train`, `eval` and `models`."""
 
-from collections.abc import Sequence
+import sys
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from rollyard.cli.options import Config, Output, overrides
-from rollyard.cli.terminal import complain, err, print_json, say
-from rollyard.cli.views import show_messages, show_reports, show_result
+from rollyard.cli import views
+from rollyard.cli.options import Config, Detach, Output, client, overrides
+from rollyard.cli.terminal import complain, err, print_json, print_table, say
 from rollyard.config import PlaySettings, Settings
-from rollyard.records import EpisodeRecord, Report
+from rollyard.records import Run
 
 Model = Annotated[str | None, Parameter(name="-m", help="Short for --model.")]
 
@@ -19,32 +20,68 @@ def train(
     *envs: Annotated[str, Parameter(name="ENV")],
     short_model: Model = None,
     config: Config = None,
+    detach: Detach = False,
+    dry_run: Annotated[bool, Parameter(negative=())] = False,
     output: Output = "table",
     flags: Annotated[Settings | None, Parameter(name="*", group="Settings")] = None,
 ) -> int:
     """Train a model on environments.
 
     Args:
-        envs: Folders of environments. Default: those in the settings file.
+        envs: Folders, versions (project/name) or OpenEnv servers' URLs. Default: those in the settings file, or else
+            the version last deployed from this folder.
+        dry_run: Print the resolved settings, and start nothing.
     """
-    from rollyard import launch
     from rollyard.cli.progress import Display
+    from rollyard.client import backend, training
+    from rollyard.planning import plan
 
-    job = launch.plan(envs, config, overrides(flags) | ({"model": short_model} if short_model else {}))
-    display = Display()
-    run = display.watch(partial(launch.train, job, display))
+    chosen, display = backend.choose(), Display()
+    job = plan(envs, config, overrides(flags) | ({"model": short_model} if short_model else {}), server=chosen.url)
+    if not dry_run:
+        return conclude(
+            display.watch(chosen, partial(training.train, chosen, job, display, detach=detach)), output, detach
+        )
+    settings = backend.run_with(chosen, partial(training.resolve, chosen, job))
+    print_json(settings.as_values()) if output == "json" else sys.stdout.write(settings.as_toml())
+    return 0
+
+
+def conclude(run: Run, output: str, detached: bool) -> int:
+    """Say how a run that was started or resumed has gone. Returns the exit status."""
     if run.state == "failed":
         complain(f"run {run.id} failed. {run.reason}")
     elif run.reason:
         say(run.reason, "yellow", to=err)
     if output == "json":
         print_json(run)
+    elif detached:
+        say(run.id)
+        say(f"It is {run.state}. To follow it: rollyard runs logs -f {run.id}", to=err)
     elif run.state != "failed":
-        for env in dict.fromkeys(report.env for report in run.evals):
-            _show_change([each for each in display.evaluations if each[0].env == env])
-        say(f"\nRun {run.id} completed at step {run.step}. See each step with: rollyard runs metrics {run.id}")
-        say(f"The {'adapter' if job.settings.lora_rank else 'model'} is in {run.weights}")
+        _show_change(run)
+        views.show_evaluations(run.evals)
+        say(f"\nRun {run.id} {run.state} at step {run.step}. See each step with: rollyard runs metrics {run.id}")
+        if run.weights:
+            here = f"The weights are in {run.weights}. " * Path(run.weights).exists()
+            say(f"{here}To take them elsewhere: rollyard runs export {run.id} DIR")
     return int(run.state == "failed")
+
+
+def models(*, output: Output = "table") -> None:
+    """List the models that this machine, or the server, can train."""
+    found = client().models()
+    if output == "json":
+        return print_json(found)
+    answers = {True: "yes", False: "no", None: None}
+    rows = (
+        [each.id, each.parameters and f"{each.parameters / 1e9:.2f} B", each.memory and f"{each.memory / 1e9:.1f} GB"]
+        + [answers[flag] for flag in (each.fits, each.cached, each.recommended)]
+        for each in found
+    )
+    return print_table(
+        ["model", "parameters", f"memory ({found[0].device}, estimated)", "fits", "cached", "recommended"], rows
+    )
 
 
 def evaluate(
@@ -63,36 +100,42 @@ def evaluate(
     """Measure a model on an environment's held-out tasks, or else on its tasks.
 
     Args:
-        folder: The environment's folder.
+        folder: A folder, a version (project/name) or an OpenEnv server's URL.
         base_url: An OpenAI-compatible server that has the model, such as `http://127.0.0.1:8000/v1`.
         api_key_env: The variable that holds that server's key. Default: OPENAI_API_KEY, if set.
         num_tasks: Use only the first tasks.
         group_size: Episodes for each task.
     """
-    from rollyard import launch
     from rollyard.cli.progress import Display
+    from rollyard.client import backend, training
+    from rollyard.planning import plan, with_eval_size
 
+    chosen, display = backend.choose(), Display()
     given = overrides(flags) | ({"model": short_model} if short_model else {})
-    job = launch.plan([folder], config, launch.with_eval_size(given, num_tasks, group_size))
-    display = Display()
-    report = display.watch(partial(launch.evaluate, job, display, base_url=base_url, api_key_env=api_key_env))
+    job = plan([folder], config, with_eval_size(given, num_tasks, group_size), server=chosen.url)
+    report = display.watch(
+        chosen, partial(training.evaluate, chosen, job, display, base_url=base_url, api_key_env=api_key_env)
+    )
     if output == "json":
         print_json(report)
     else:
-        show_reports({job.settings.model: report})
+        views.show_reports({job.settings.model: report})
     if report.dropped == report.episodes:
         complain("every episode was dropped, so nothing was measured")
     return int(report.dropped == report.episodes)
 
 
-def _show_change(evaluations: Sequence[tuple[Report, Sequence[EpisodeRecord]]]) -> None:
-    """The evaluations side by side, and the task whose reward changed most between them."""
-    labels = [f"after step {report.step}" if report.step else "before" for report, _ in evaluations]
-    attempts = list(zip(*(episodes for _, episodes in evaluations), strict=True))
-    sample = max(attempts, key=lambda each: abs((each[-1].reward or 0) - (each[0].reward or 0)))
-    for label, episode in zip(labels, sample, strict=True):
-        say(f"\nHeld-out task {episode.task}, {label}", "bold underline")
-        show_messages(episode.messages[episode.preamble :])
-        show_result(episode)
-    say("")
-    show_reports({label: report for label, (report, _) in zip(labels, evaluations, strict=True)})
+def _show_change(run: Run) -> None:
+    """For each environment, the held-out task whose reward changed most between the first evaluation and the last."""
+    with client() as rollyard:
+        for env in dict.fromkeys(report.env for report in run.evals):
+            first, *later = (report for report in run.evals if report.env == env)
+            reports = [first, *later[-1:]]
+            played = [
+                rollyard.episodes(run.id, step=report.step, env=env, fate="evaluated", limit=1000) for report in reports
+            ]
+            latest = {episode["task"]: episode for episode in played[-1]}
+            pairs = [(before, latest[before["task"]]) for before in played[0] if before["task"] in latest]
+            pair = max(pairs, key=lambda pair: abs(pair[1]["reward"] - pair[0]["reward"]), default=())
+            for report, episode in zip(reports, pair, strict=False):
+                views.show_episode(episode, title=f"Held-out task {episode['task']}, {views.when(report)}")

@@ -1,11 +1,12 @@
 """Reports and transcripts, for people."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rich.table import Table
 
-from rollyard.cli.terminal import number, out, plain, print_table, say
-from rollyard.records import EpisodeRecord, Message, Missing, Report
+from rollyard.cli.terminal import number, out, plain, print_fields, print_table, say
+from rollyard.records import Message, Report, Run
 
 _STYLES = {"system": "dim", "user": "cyan", "assistant": "green", "tool": "magenta"}
 
@@ -14,9 +15,14 @@ def show_reports(columns: Mapping[str, Report]) -> None:
     """Reports side by side."""
     reports = columns.values()
     rows: list[list[object]] = [["reward", *(report.reward for report in reports)]]
+    if any(report.interval for report in reports):
+        rows.append(["  95% interval", *(r.interval and " to ".join(map(number, r.interval)) for r in reports)])
     rows += (
         [f"  {name}", *(report.rewards.get(name) for report in reports)] for name in _keys(r.rewards for r in reports)
     )
+    for name in _keys(report.pass_at for report in reports):
+        curves = [report.pass_at.get(name, {}) for report in reports]
+        rows += ([f"  {name}, pass@{k}", *(curve.get(k) for curve in curves)] for k in _keys(curves) if k != "1")
     rows.append(["episodes", *(report.episodes for report in reports)])
     rows += (
         [f"  {name}", *(report.outcomes.get(name, 0) for report in reports)]
@@ -44,16 +50,88 @@ def show_messages(messages: Iterable[Message]) -> None:
     out.print(grid)
 
 
-def show_result(episode: EpisodeRecord) -> None:
+def show_result(episode: Mapping[str, Any]) -> None:
+    """Of an episode as it is stored."""
     grades = [
-        f"{name} {'missing' if isinstance(grade.value, Missing) else number(grade.value)}"
-        + f" ({grade.why})" * bool(grade.why)
-        for name, grade in episode.grades.items()
+        f"{name} {'missing' if grade['value'] is None else number(grade['value'])}"
+        + f" ({grade['why']})" * (bool(grade["why"]) and grade["value"] is not None)
+        for name, grade in episode["grades"].items()
     ]
-    reward = "dropped" if episode.reward is None else f"reward {number(episode.reward)}"
-    say(f"{episode.outcome}, {reward}" + f": {', '.join(grades)}" * bool(grades), "bold")
-    if episode.error:
-        say(episode.error, "yellow")
+    reward = "dropped" if episode["reward"] is None else f"reward {number(episode['reward'])}"
+    say(f"{episode['outcome']}, {reward}" + f": {', '.join(grades)}" * bool(grades), "bold")
+    if episode["error"]:
+        say(episode["error"], "yellow")
+
+
+def show_episode(episode: Mapping[str, Any], *, title: str = "", full: bool = False) -> None:
+    advantage = f", advantage {number(episode['advantage'])}" * bool(episode["advantage"])
+    where = f"Step {episode['step']}, {episode['env']} task {episode['task']}"
+    say(f"\n{title or f'{where}: ' + episode['fate'] + advantage}", "bold underline")
+    show_messages(episode["messages"][0 if full else episode["preamble"] :])
+    show_result(episode)
+
+
+def show_evaluations(reports: Sequence[Report]) -> None:
+    """A table for each environment. Of many evaluations: the first, and the latest."""
+    for env in dict.fromkeys(report.env for report in reports):
+        first, *later = (report for report in reports if report.env == env)
+        say("")
+        show_reports({when(report): report for report in (first, *later[-3:])})
+
+
+def when(report: Report) -> str:
+    return f"after step {report.step}" if report.step else "before"
+
+
+def show_run(run: Run) -> None:
+    fields = {
+        "id": run.id,
+        "name": run.name,
+        "state": run.state,
+        "reason": run.reason,
+        "step": f"{run.step} of {run.max_steps}",
+    }
+    print_fields(
+        fields | {key: getattr(run, key) for key in ("model", "envs", "project", "created", "folder", "weights")}
+    )
+    show_evaluations(run.evals)
+
+
+def show_metrics(steps: Sequence[Mapping[str, Any]]) -> None:
+    """In a mix, the columns after the reward are its environments; otherwise, its functions."""
+    envs = _keys(step["envs"] for step in steps)
+    parts = [
+        {env: each["reward"] for env, each in step["envs"].items()} if len(envs) > 1 else step["rewards"]
+        for step in steps
+    ]
+    names = _keys(parts)
+    rows = (
+        [
+            step["step"],
+            step["reward"],
+            *map(part.get, names),
+            step["fates"].get("trained", 0),
+            step["dropped"],
+            step["entropy"],
+            step["logprob_gap"],
+            f"{step['seconds']:.1f}",
+        ]
+        for step, part in zip(steps, parts, strict=True)
+    )
+    print_table(
+        ["step", "reward", *names, "trained", "dropped", "entropy", "logprob_gap", "seconds"],
+        rows,
+        empty="No step yet.",
+    )
+
+
+def last_reward(run: Run) -> float | None:
+    rewards = [each.reward for each in run.evals if each.step == run.evals[-1].step and each.reward is not None]
+    return sum(rewards) / len(rewards) if rewards else None
+
+
+def short_envs(run: Run) -> str:
+    return ", ".join(env.rpartition("/")[2] if env.startswith("/") else env for env in run.envs)
 
 
 def _keys(mappings: Iterable[Mapping[str, object]]) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rollyard.environment.messages import checked_messages
+from rollyard.environment.openenv import OpenEnv
 from rollyard.environment.rewards import Reward, takes_episode
 from rollyard.environment.tasks import Tasks, TaskSource
 from rollyard.errors import InputError
@@ -31,6 +32,7 @@ class Environment:
         constraints: Predicates of the episode, asked after each reply and before its action runs.
         tools: Typed functions with docstrings, classes, registered names, `MCP` servers, or `Tool`s.
         world: A class with one instance an episode, and any of `reset`, `step`, `close` and methods marked `@tool`.
+            Or an `OpenEnv`.
         sandbox: A function from task to the `Sandbox` that `episode.sandbox` is, if it needs an image or files.
         limits: The budgets of an episode.
     """
@@ -45,7 +47,7 @@ class Environment:
         rewards: Sequence[Callable[[Episode], Any] | Reward] = (),
         constraints: Sequence[Callable[[Episode], Any]] = (),
         tools: Sequence[Callable[..., Any] | Tool | MCP | str] = (),
-        world: Callable[[], Any] | None = None,
+        world: Callable[[], Any] | OpenEnv | None = None,
         sandbox: Callable[[Any], Any] | None = None,
         limits: Limits = Limits(),
     ) -> None:
@@ -59,7 +61,7 @@ class Environment:
         world_class = class_of(world)
         if not (sandbox is None or callable(sandbox)):
             raise InputError("sandbox must be a function of the task, such as lambda task: Sandbox(...)")
-        if world is not None and not world_class:
+        if not (world is None or world_class or isinstance(world, OpenEnv)):
             raise InputError("world must be a class, not an instance of one: each episode makes its own")
         if not (rewards or world or tools):
             raise InputError("nothing gives a reward: pass rewards=[...], or a world whose steps give one")
@@ -69,12 +71,14 @@ class Environment:
         self._rewards = _checked_rewards(rewards)
         self._constraints = [takes_episode(constraint, "constraint") for constraint in constraints]
         self._tools = [each if isinstance(each, Tool) else Tool(each) for each in tools]
-        self._world = world
+        self._world = None if isinstance(world, OpenEnv) else world
+        self._openenv = world if isinstance(world, OpenEnv) else None
         self._world_operations = world_operations(world_class) if world_class else []
         self._sandbox = sandbox
         self._limits = limits
 
-        options: dict[str, Any] = {"folder": callers_folder(), "needs_prompt": not hasattr(world_class, "reset")}
+        needs_prompt = not (self._openenv or hasattr(world_class, "reset"))
+        options: dict[str, Any] = {"folder": callers_folder(), "needs_prompt": needs_prompt}
         self._tasks = Tasks(tasks, keyword="tasks", **options)
         self._eval_tasks = None if eval_tasks is None else Tasks(eval_tasks, keyword="eval_tasks", **options)
 

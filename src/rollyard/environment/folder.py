@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, ByteSize, Field
 
 from rollyard.config import Table, validate
 from rollyard.environment.environment import Environment
@@ -26,17 +26,47 @@ def checked_name(name: str) -> str:
     return name
 
 
+def _checked_requirement(line: str) -> str:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    try:
+        requirement = Requirement(line)
+    except InvalidRequirement:
+        raise ValueError(f'"{line}" is not a requirement, such as "sympy>=1.13"') from None
+    if requirement.url or requirement.name.endswith((".whl", ".zip", ".gz")) or not line.isprintable():
+        raise ValueError(f'"{line}" is a URL or a file: name a package of the index, or use an image')
+    if requirement.name.lower() == "rollyard":
+        raise ValueError("leave rollyard out: every instance has it, and the index's package of that name is not ours")
+    return str(requirement)
+
+
+def _checked_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z]\w{0,127}", name, re.ASCII):
+        raise ValueError("each must be the name of a variable, such as JUDGE_API_KEY, and never its value")
+    return name
+
+
 class Manifest(Table):
+    """All but the first two keys matter only once the environment is deployed."""
+
     name: Annotated[str, AfterValidator(checked_name)]
     entry: str = "environment:env"
+    dependencies: list[Annotated[str, AfterValidator(_checked_requirement)]] = []
+    image: Annotated[str, Field(pattern=r"^[\w$][\w./:@${}-]*$")] | None = None
+    secrets: list[Annotated[str, AfterValidator(_checked_variable)]] = []
+    network: bool = False
+    cpu: Annotated[float, Field(ge=0.05)] | None = None
+    memory: Annotated[ByteSize, Field(ge=64 << 20, le=1 << 50)] = ByteSize(2 << 30)
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, *, shown: Path | None = None) -> Manifest:
+    """Errors give the folder as `shown`."""
+    where = folder if shown is None else shown
     if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder; `rollyard init NAME` makes an environment")
+        raise InputError(f"{where}: no such folder; `rollyard init NAME` makes an environment")
     if not (folder / MANIFEST).is_file():
-        raise InputError(f"{folder} is not an environment: it has no {MANIFEST}; `rollyard init NAME` makes one")
-    return validate(Manifest, read_toml(folder / MANIFEST), folder / MANIFEST)
+        raise InputError(f"{where} is not an environment: it has no {MANIFEST}; `rollyard init NAME` makes one")
+    return validate(Manifest, read_toml(folder / MANIFEST), where / MANIFEST)
 
 
 def load_entry(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment:

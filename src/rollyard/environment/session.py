@@ -3,13 +3,12 @@
 import copy
 import logging
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 from typing import Any
-
-import anyio
 
 from rollyard.concurrency import Worker, call, guarded
 from rollyard.config import Settings
@@ -48,6 +47,7 @@ class LocalTaskSet:
     size: int | None
     tasks: Tasks
     environment: Environment
+    world: Callable[[], Any] | None
     toolbox: Toolbox
     settings: Settings
 
@@ -85,8 +85,8 @@ class LocalSession:
             episode.sandbox = made
         self._scope.stack.push_async_exit(episode.sandbox)
         await self._source.toolbox.begin(self._scope)
-        if env._world:
-            episode.world = await self._call("making the world", env._world)
+        if self._source.world:
+            episode.world = await self._call("making the world", self._source.world)
         if hasattr(episode.world, "close"):
             self._scope.stack.push_async_callback(self._call, "world.close", episode.world.close)
         if hasattr(episode.world, "reset"):
@@ -110,7 +110,7 @@ class LocalSession:
             messages, steps = await self._step_world()
         else:
             return Observation([], "completed")
-        self._episode.messages += copy.deepcopy(messages)
+        self._episode.messages += map(dict, messages)
         self._step_rewards += (as_metric(step.reward) for step in steps)
         if any(step.done for step in steps):
             return Observation(messages, "completed")
@@ -135,7 +135,7 @@ class LocalSession:
 
     async def _hear(self, reply: Message) -> bool:
         """Take in a reply, and say whether the constraints allow it."""
-        self._episode.messages.append(copy.deepcopy(reply))
+        self._episode.messages.append(copy.deepcopy(reply) if "tool_calls" in reply else dict(reply))
         self._episode.reply = reply.get("content") or ""
         for constraint in self._env._constraints:
             what = f'constraint "{name_of(constraint)}"'
@@ -165,20 +165,23 @@ class LocalSession:
         return messages, [result.step for result in results if result.step]
 
     async def _step_world(self) -> tuple[list[Message], list[Step]]:
-        started = anyio.current_time()
-        with anyio.move_on_after(self._seconds_left) as deadline:
-            step = await self._call("world.step", self._episode.world.step, self._episode.reply)
-        if deadline.cancelled_caught:
+        started = time.monotonic()
+        try:
+            step = await self._call(
+                "world.step", self._episode.world.step, self._episode.reply, most=self._seconds_left
+            )
+        except TimeoutError:
             self._seconds_left = 0
             return [], []
-        self._seconds_left -= anyio.current_time() - started
+        self._seconds_left -= time.monotonic() - started
         if not isinstance(step, Step):
             raise Unavailable(f"world.step returned {step!r:.80}, not a Step(message, reward=, done=)")
         text = _message(step.message)
         return [{"role": "user", "content": text}] if text or not step.done else [], [step]
 
-    async def _call(self, what: str, function: Callable[..., Any], *args: Any) -> Any:
-        return await guarded(what, self._timeout, partial(call, self._worker, function, *args))
+    async def _call(self, what: str, function: Callable[..., Any], *args: Any, most: float = math.inf) -> Any:
+        """Past `most`, the policy's own budget, it raises `TimeoutError`."""
+        return await guarded(what, self._timeout, partial(call, self._worker, function, *args), budget=most)
 
 
 def _message(said: Any) -> str:

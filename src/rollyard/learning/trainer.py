@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import anyio
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from rollyard.learning.scoring import Forest, inputs
 from rollyard.model.hardware import release_memory
 from rollyard.model.network import Network
 from rollyard.records import Lesson, Trace, Update
+from rollyard.store.checkpoints import OPTIMIZER
 from rollyard.tree import pack
 
 MAX_GRAD_NORM = 1.0
@@ -41,15 +43,21 @@ class LocalTrainer:
         )
 
     async def update(self, batch: Sequence[Lesson]) -> Update:
-        return await self._network.worker.run(partial(self._update, batch))
+        """If it is cancelled, it has changed nothing."""
+        await self._network.worker.run(self._network.invalidate)  # first, for the memory that the sampler holds
+        update = await self._network.worker.run(partial(self.backward, batch))
+        with anyio.CancelScope(shield=True):
+            norm = await self._network.worker.run(self._apply)
+        return replace(update, grad_norm=norm)
 
     async def logprob_gap(self, batch: Sequence[Lesson]) -> float | None:
         return await self._network.worker.run(partial(self._logprob_gap, batch))
 
     async def save(self, folder: Path) -> None:
-        await self._network.worker.run(partial(self._network.save, folder))
-        if self._tokenizer:
-            self._tokenizer.save_pretrained(folder)
+        await self._network.worker.run(partial(self._save, folder))
+
+    async def restore(self, folder: Path) -> None:
+        await self._network.worker.run(partial(self._restore, folder))
 
     def backward(self, batch: Sequence[Lesson]) -> Update:
         """Leave the gradient of the batch's loss on the parameters."""
@@ -82,9 +90,7 @@ class LocalTrainer:
             computed_tokens=computed,
         )
 
-    def _update(self, batch: Sequence[Lesson]) -> Update:
-        self._network.invalidate()  # first, so that the backward pass can have the sampler's memory
-        update = self.backward(batch)
+    def _apply(self) -> float:
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, MAX_GRAD_NORM)
         if not norm.isfinite():
             raise RollyardError(
@@ -92,7 +98,19 @@ class LocalTrainer:
             )
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return replace(update, grad_norm=norm.item())
+        self._network.invalidate()
+        return float(norm)
+
+    def _save(self, folder: Path) -> None:
+        self._network.save(folder)
+        torch.save(self._optimizer.state_dict(), folder / OPTIMIZER)
+        if self._tokenizer:
+            self._tokenizer.save_pretrained(folder)
+
+    def _restore(self, folder: Path) -> None:
+        self._network.restore(folder)
+        if (folder / OPTIMIZER).exists():
+            self._optimizer.load_state_dict(torch.load(folder / OPTIMIZER, self._network.device, weights_only=True))
 
     @torch.no_grad()
     def _logprob_gap(self, batch: Sequence[Lesson]) -> float | None:

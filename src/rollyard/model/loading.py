@@ -48,7 +48,7 @@ def load(settings: Settings, worker: Worker | None = None, *, trainable: bool) -
         raise InputError(f'model "{name}" cannot be loaded as a language model: {one_line(error):.400}') from None
     if is_adapter:
         if trainable:
-            raise InputError(f"{name} is an adapter: train its base model, {base}")
+            raise InputError(f"{name} is an adapter: train its base model, {base}, with checkpoints.start_from = RUN")
         adapted = peft.PeftModel.from_pretrained(model, name)
         # Merging is faster, but in bfloat16 it would round most of a small update away.
         model = adapted.merge_and_unload() if dtype == torch.float32 else adapted.get_base_model()
@@ -65,6 +65,13 @@ def load(settings: Settings, worker: Worker | None = None, *, trainable: bool) -
         log.warning("This model runs flat, sharing no tokens, because %s", network.why_flat)
     stop = model.generation_config.eos_token_id
     return Loaded(network, tokenizer, [stop] if isinstance(stop, int) else stop or [], _context_length(model.config))
+
+
+def merge(adapter: Path, target: Path) -> None:
+    """Write the whole model. It is in float32, since bfloat16 would round most of a small update away."""
+    loaded = load(Settings(model=str(adapter), device="cpu", dtype="float32"), trainable=False)
+    loaded.network.save(target)
+    transformers.AutoTokenizer.from_pretrained(adapter).save_pretrained(target)
 
 
 def _base_of(adapter: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import peft
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -110,7 +111,18 @@ class Network:
         return twin
 
     def save(self, folder: Path) -> None:
-        (self.adapter or self.model).save_pretrained(folder)
+        if self.adapter:  # left to decide about the embeddings, peft would ask the hub
+            self.adapter.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # a blank model card
+        else:
+            self.model.save_pretrained(folder)
+
+    def restore(self, folder: Path) -> None:
+        if self.adapter:
+            peft.set_peft_model_state_dict(self.adapter, load_file(folder / "adapter_model.safetensors"))
+        else:
+            self.model.load_state_dict(type(self.model).from_pretrained(folder, dtype=self.model.dtype).state_dict())
+        self.invalidate()
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, dtype=self._autocast, enabled=self._autocast is not None)

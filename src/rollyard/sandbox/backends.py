@@ -19,8 +19,7 @@ UNSAFE = "unsafe-no-isolation"
 _DESCRIPTORS = 8192
 _ISOLATING: dict[str, Callable[[Spec], Link]] = {
     "bubblewrap": bubblewrap.start,
-    "podman": partial(container.start, "podman"),
-    "docker": partial(container.start, "docker"),
+    **{engine: partial(container.start, engine) for engine in container.ENGINES},
 }
 
 
@@ -39,7 +38,16 @@ def start(spec: Spec, broker: Broker | None) -> Link:
         from rollyard.sandbox import remote
 
         return remote.start(spec, broker.url, broker.token_env)
-    return start_here(spec)
+    return (_sibling or start_here)(spec)
+
+
+_sibling: Callable[[Spec], Link] | None = None
+
+
+def make_siblings(start: Callable[[Spec], Link]) -> None:
+    """For a process that is in a sandbox itself. Sandboxes do not nest, so its host must make them."""
+    global _sibling
+    _sibling = start
 
 
 def start_here(spec: Spec) -> Link:

@@ -118,15 +118,30 @@ def _holding(text: str) -> IO[bytes]:
     return file
 
 
-def _options(network: bool, files: dict[str, int]) -> list[str]:
-    options = ["--unshare-all", "--unshare-user", "--as-pid-1", "--new-session", "--hostname", "sandbox"]
-    options += ["--uid", "1000", "--gid", "1000", "--proc", "/proc", *["--share-net"] * network]
+def system(*, network: bool) -> list[str]:
+    """The options that show the system's programs and libraries, read-only."""
+    options = []
     for path in _SYSTEM + _FOR_NETWORK * network:
         options += (
-            ["--ro-bind-try", path, path]
+            ["--dir", str(Path(path).parent), "--ro-bind-try", path, path]
             if path not in _SYSTEM or not Path(path).is_symlink()
             else ["--symlink", str(Path(path).readlink()), path]
         )
+    return options
+
+
+def _options(network: bool, files: dict[str, int]) -> list[str]:
+    options = ["--unshare-all", "--unshare-user", "--as-pid-1", "--new-session", "--hostname", "sandbox"]
+    options += [
+        "--uid",
+        "1000",
+        "--gid",
+        "1000",
+        "--proc",
+        "/proc",
+        *["--share-net"] * network,
+        *system(network=network),
+    ]
     for path, descriptor in files.items():
         options += ["--file", str(descriptor), path]
     # Not bubblewrap's own /dev, which is writable and has terminals: all the sandboxes would share those.

@@ -1,96 +1,142 @@
-"""A run's folder: its state, settings, metrics, episodes and log, in plain files."""
+"""A run's folder: its state, settings, metrics, episodes, checkpoints and log, in plain files.
 
-import json
+Only the holder of the folder's lock writes to it. A run's process holds the lock for as long as it lives.
+"""
+
 import logging
-import os
-import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
-from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from rollyard.config import Settings
-from rollyard.errors import InputError
+from rollyard.config import Settings, validate
 from rollyard.home import home
-from rollyard.records import EpisodeRecord, Missing, Run, Turn
+from rollyard.locks import Lock, try_lock
+from rollyard.records import Run
+from rollyard.store.checkpoints import Checkpoints
+from rollyard.store.episodes import Episodes
+from rollyard.store.files import FORMAT, decode, encode, flush, read_json, write_json, write_text
+from rollyard.textfiles import read_toml
 
-FORMAT = 1
+DIED = "Its process died: it was killed, ran out of memory, or the machine restarted"
+_RESERVE = 256 << 10
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self.path = home() / "runs" / id
+        self.episodes = Episodes(self.path / "episodes")
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.log = self.path / "log.txt"
+        self.start = self.path / "start"
+        """The weights that the run starts from, if not the model's own."""
+        self.stop_request = self.path / "stop"
 
-    @classmethod
-    def create(cls, settings: Settings) -> "RunFolder":
-        now = datetime.now(UTC)
-        folder = cls(home() / "runs" / f"{now:%y%m%d}-{secrets.token_hex(3)}")
-        try:
-            (folder.path / "episodes").mkdir(parents=True)
-        except OSError as error:
-            raise InputError(
-                f"cannot make a run in {home()}: {error.strerror}; set ROLLYARD_HOME to another folder"
-            ) from None
-        _write(folder.path / "settings.toml", settings.as_toml())
-        created = now.isoformat(timespec="seconds")
-        folder._save(
-            Run(
-                id=folder.path.name,
-                name=settings.name,
-                state="running",
-                model=settings.model,
-                created=created,
-                folder=str(folder.path),
-            )
-        )
-        return folder
-
-    @classmethod
-    def find(cls, reference: str) -> "RunFolder":
-        """By id, by name, or by the start of an id."""
-        folders = [cls(file.parent) for file in sorted(home().glob("runs/*/run.json"))]
-        matches = (
-            [folder for folder in folders if folder.path.name == reference]
-            or [folder for folder in folders if folder.read().name == reference]
-            or [folder for folder in folders if folder.path.name.startswith(reference)]
-        )
-        if not matches:
-            raise InputError(f'there is no run "{reference}" in {home() / "runs"}')
-        if len(matches) > 1:
-            raise InputError(f'"{reference}" could be any of: {", ".join(folder.path.name for folder in matches)}')
-        return matches[0]
+    def claim(self, wait: float = 0) -> Lock | None:
+        """The lock, or None if another process has it."""
+        deadline = time.monotonic() + wait
+        while not (lock := try_lock(self.path / "lock")) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return lock
 
     def read(self) -> Run:
-        return replace(TypeAdapter(Run).validate_json((self.path / "run.json").read_bytes()), folder=str(self.path))
+        run, steps = (
+            _adapter().validate_python(read_json(self.path / "run.json") | {"folder": ""}),
+            self.checkpoints.steps(),
+        )
+        return replace(run, folder=str(self.path), weights=str(self.checkpoints.path(steps[-1])) if steps else None)
+
+    def current(self) -> Run:
+        """As `read`, but a run that says it is running and has no process is failed first."""
+        run = self.read()
+        if run.state == "running" and (free := try_lock(self.path / "lock", shared=True)):
+            with free:
+                if (run := self.read()).state == "running":
+                    run = replace(run, state="failed", reason=DIED)
+                    with suppress(OSError):  # on a full disk, the next reader finds the same
+                        self.end("failed", DIED)
+        return run
+
+    def save(self, run: Run) -> Run:
+        write_json(self.path / "run.json", {k: v for k, v in asdict(run).items() if k not in ("folder", "weights")})
+        return run
 
     def update(self, **changes: Any) -> Run:
-        return self._save(replace(self.read(), **changes))
+        return self.save(replace(self.read(), **changes))
+
+    def begin(self) -> Run:
+        """Some space is set aside, so that a run that fills the disk can still say so."""
+        (self.path / "reserve").write_bytes(bytes(_RESERVE))
+        return self.update(state="running", reason=None)
+
+    def end(self, state: str, reason: str | None) -> Run:
+        (self.path / "reserve").unlink(missing_ok=True)
+        with self.log.open("a", encoding="utf-8", errors="replace") as log:
+            # A killed process may have left half a line, or half a progress bar.
+            log.write(_over_last_line(self.log))
+            log.write(f"{time.strftime(_TIME)} Run {self.id} {state}{f'. {reason}' if reason else ''}\n")
+        return self.update(state=state, reason=reason)
+
+    def settings(self) -> Settings:
+        settings = validate(Settings, read_toml(file := self.path / "settings.toml"), file)
+        prompt = settings.system_prompt_file
+        return settings.model_copy(update={"system_prompt_file": prompt and self.path / prompt})
+
+    def save_settings(self, settings: Settings, system_prompt: str | None) -> None:
+        """The prompt is copied, so that the run does not depend on a file that may change."""
+        if system_prompt:
+            write_text(self.path / "system_prompt.txt", system_prompt)
+        settings = settings.model_copy(
+            update={"system_prompt_file": Path("system_prompt.txt") if system_prompt else None}
+        )
+        write_text(self.path / "settings.toml", f"# format = {FORMAT}\n{settings.as_toml()}")
 
     def metrics(self) -> list[dict[str, Any]]:
         file = self.path / "metrics.jsonl"
         # What follows the last line break is a line that is still being written.
-        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+        return [decode(line, file) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
 
     def add_metrics(self, metrics: dict[str, Any]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
+            file.write(encode(metrics))
+        flush(self.path / "metrics.jsonl")
 
-    def add_episodes(self, name: str, groups: Sequence[Sequence[EpisodeRecord]]) -> None:
-        rows = ({"group": number} | _stored(episode) for number, group in enumerate(groups) for episode in group)
-        _write(self.path / "episodes" / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    def rewind(self) -> int:
+        """Forget all that came after the last checkpoint, which is about to be done again. Returns its step."""
+        steps = self.checkpoints.steps()
+        step = max(steps, default=0)
+        self.checkpoints.keep_only(steps)
+        self.episodes.forget_after(step)
+        write_text(self.path / "metrics.jsonl", "".join(encode(row) for row in self.metrics() if row["step"] <= step))
+        self.update(step=step, evals=[report for report in self.read().evals if (report.step or 0) <= step])
+        return step
+
+    def scores(self) -> dict[int, float]:
+        """What checkpoints are ranked by: held-out reward if any has one, and else the reward of their own steps."""
+        steps, held_out = self.checkpoints.steps(), defaultdict(list)
+        for report in self.read().evals:
+            if report.step in steps and report.reward is not None:
+                held_out[report.step].append(report.reward)
+        return {step: fmean(rewards) for step, rewards in held_out.items()} or {
+            row["step"]: row["reward"] for row in self.metrics() if row["step"] in steps and row["reward"] is not None
+        }
+
+    def best_step(self) -> int | None:
+        scores = self.scores()
+        return max(scores, key=lambda step: (scores[step], step), default=None)
 
     @contextmanager
     def logging(self) -> Iterator[None]:
         """Copy everything that Rollyard logs into the folder."""
-        logger, handler = (
-            logging.getLogger("rollyard"),
-            logging.FileHandler(self.path / "log.txt", encoding="utf-8", errors="replace"),
-        )
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger, handler = logging.getLogger("rollyard"), _LogFile(self.log, encoding="utf-8", errors="replace")
         level = logger.level
         logger.addHandler(handler)
         logger.setLevel(logging.DEBUG)
@@ -99,40 +145,28 @@ class RunFolder:
         finally:
             logger.setLevel(level)
             logger.removeHandler(handler)
-            handler.close()
-
-    def _save(self, run: Run) -> Run:
-        _write(self.path / "run.json", json.dumps({"format": FORMAT} | asdict(run), indent=2))
-        return run
+            with suppress(OSError):
+                handler.close()
 
 
-def _write(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    partial = path.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+_TIME = "%Y-%m-%d %H:%M:%S"
 
 
-def _stored(episode: EpisodeRecord) -> dict[str, Any]:
-    grades = {
-        name: vars(grade) | ({"value": None, "why": grade.value.why} if isinstance(grade.value, Missing) else {})
-        for name, grade in episode.grades.items()
-    }
-    return vars(episode) | {
-        "grades": grades,
-        "calls": [vars(call) for call in episode.calls],
-        "turns": list(_stored_turns(episode.turns)),
-    }
+def _over_last_line(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - 4096))
+        last = file.read().rpartition(b"\n")[2]
+    return "\r" if b"\r" in last else "\n" if last else ""
 
 
-def _stored_turns(turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
-    """Each context is stored as how much of the previous turn's tokens it keeps, and what it adds."""
-    previous: list[int] = []
-    for turn in turns:
-        row: dict[str, Any] = {"sampled_tokens": turn.sampled_tokens, "cut": turn.cut}
-        if trace := turn.trace:
-            kept = len(os.path.commonprefix([previous, list(trace.context)]))  # noqa: RUF071 (these are no paths)
-            logprobs = [round(logprob, 6) for logprob in trace.logprobs]
-            row |= {"kept": kept, "added": trace.context[kept:], "sampled": trace.sampled, "logprobs": logprobs}
-            previous = [*trace.context, *trace.sampled]
-        yield row
+class _LogFile(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{time.strftime(_TIME)} {'Warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}"
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """If the disk is full, the run's next write will say so."""
+
+
+@cache
+def _adapter() -> TypeAdapter[Run]:
+    return TypeAdapter(Run)

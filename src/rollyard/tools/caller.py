@@ -91,7 +91,7 @@ class Caller:
                 value = await operation.run(self._scope, arguments, timeout)
                 if isinstance(value, Failure):
                     text = shorten(value.text, operation.limits.max_output)
-                    return Result(Call(name, arguments, error=text, seconds=anyio.current_time() - started))
+                    return Result(Call(name, arguments, error=text, seconds=anyio.current_time() - started), value.step)
                 step = value if isinstance(value, Step) else None
                 text = shorten(as_text(step.message if step else value), operation.limits.max_output)
                 return Result(Call(name, arguments, result=text, seconds=anyio.current_time() - started), step)

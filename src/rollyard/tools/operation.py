@@ -11,7 +11,7 @@ from pydantic import Field
 from rollyard.concurrency import Worker
 from rollyard.config import Count, Seconds, Table
 from rollyard.errors import InputError
-from rollyard.records import Episode, ToolSchema
+from rollyard.records import Episode, Step, ToolSchema
 
 if TYPE_CHECKING:
     from rollyard.sandbox.backends import Broker
@@ -51,6 +51,7 @@ class Failure:
     """In place of a result: a failure whose whole text the model needs, such as a traceback from its own code."""
 
     text: str
+    step: Step | None = None
 
 
 @dataclass(frozen=True)

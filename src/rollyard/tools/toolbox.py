@@ -1,7 +1,7 @@
 """An environment's tools, as a run's settings change and extend them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AsyncExitStack
 
 import anyio
@@ -33,9 +33,7 @@ class Toolbox:
                 await kit.begin(scope)
 
 
-async def open_toolbox(
-    tools: Sequence[Tool], of_world: Sequence[Operation], settings: PlaySettings, stack: AsyncExitStack
-) -> Toolbox:
+async def open_toolbox(tools: Sequence[Tool], of_world: Kit, settings: PlaySettings, stack: AsyncExitStack) -> Toolbox:
     """`[tools.NAME]` means the tool of that name, or else one function of a tool, or else a registered tool to add."""
     kits: list[Kit] = []
 
@@ -47,21 +45,19 @@ async def open_toolbox(
     for tool in tools:
         await add(tool)
     named = {tool.name for tool in tools if tool.name}
-    offered = {operation.name for kit in [*kits, Kit(list(of_world))] for operation in kit.operations}
+    offered = {operation.name for kit in [*kits, of_world] for operation in kit.operations}
     for name in settings.tools:
         if name not in named | offered and name in registry.names():
             await add(Tool(name))
             named.add(name)
     operations = [
         operation if operation.name in named else with_limits(operation, settings.tools.get(operation.name, {}))
-        for operation in [*(operation for kit in kits for operation in kit.operations), *of_world]
+        for operation in (operation for kit in [*kits, of_world] for operation in kit.operations)
     ]
-    return Toolbox(kits, operations, named)
+    return Toolbox([*kits, of_world], operations, named)
 
 
-def check_names(configured: Iterable[str], toolboxes: Sequence[Toolbox]) -> None:
-    """In a mix, a name need only mean something to one of the environments."""
-    known = set[str]().union(*(toolbox.names for toolbox in toolboxes))
+def check_names(configured: Iterable[str], known: Collection[str]) -> None:
     for name in configured:
         if name not in known:
             raise InputError(

@@ -7,6 +7,7 @@ from rollyard.config import Settings
 from rollyard.records import EpisodeRecord, Report, TaskSet
 from rollyard.rollout.episode import Assignment, Player
 from rollyard.rollout.groups import derive_seed, play_groups
+from rollyard.training.estimates import interval, pass_at
 from rollyard.training.reports import summarise
 from rollyard.training.watcher import Watcher
 
@@ -25,6 +26,6 @@ async def evaluate(
         for group in await play_groups(player, assignments, settings.eval.group_size, watcher.episode)
     ]
     episodes = [episode for group in groups for episode in group]
-    report = summarise(episodes, env=tasks.name, step=step)
-    watcher.evaluation(report, episodes)
+    report = replace(summarise(episodes, env=tasks.name, step=step), interval=interval(groups), pass_at=pass_at(groups))
+    watcher.evaluation(report)
     return report, groups

@@ -6,25 +6,26 @@ without the division by an episode's length, which would go easy on long wrong a
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 
-import anyio
-
 from rollyard.config import Settings
-from rollyard.errors import RollyardError, one_line
+from rollyard.errors import RollyardError
 from rollyard.outcomes import assign_fates
-from rollyard.records import EpisodeRecord, Lesson, Run, TaskSet, Trainer, Update
+from rollyard.records import EpisodeRecord, Lesson, TaskSet, Trainer, Update
 from rollyard.rollout.episode import Assignment, Player
 from rollyard.rollout.groups import play_groups, training_order
 from rollyard.store.runs import RunFolder
+from rollyard.training.checkpointing import Checkpointer, Progress
 from rollyard.training.evaluation import evaluate
 from rollyard.training.reports import step_metrics
 from rollyard.training.stalls import Stall, StallDetector
+from rollyard.training.tracking import Tracker
 from rollyard.training.watcher import Watcher
 
 
-@dataclass(frozen=True)
+@dataclass
 class Training:
     settings: Settings
     mix: Sequence[tuple[TaskSet, float]]
@@ -33,42 +34,39 @@ class Training:
     trainer: Trainer
     folder: RunFolder
     watcher: Watcher
+    tracker: Tracker
 
-    async def run(self) -> Run:
-        """Train to the end. However it ends, the folder says so, and holds what was learned."""
+    def __post_init__(self) -> None:
+        self._checkpointer = Checkpointer(self.folder, self.trainer, self.settings.checkpoints.keep)
+        self._progress: Progress | None = None
+        """None while the weights are ahead of the records, when a checkpoint would not be that of any step."""
+
+    async def run(self) -> Stall | None:
+        """Train to the end, from the last checkpoint if there is one. However it ends, it checkpoints first."""
         try:
-            try:
-                stall = await self._steps()
-            finally:
-                await self._save()
-        except anyio.get_cancelled_exc_class():
-            self.folder.update(state="stopped", reason="Interrupted")
+            return await self._steps()
+        except BaseException:
+            if self._progress:
+                with suppress(RollyardError):  # what ended the run is the reason to give
+                    await self._checkpointer.save(self._progress)
+                    self._checkpointer.prune()
             raise
-        except Exception as error:
-            run = self.folder.update(
-                state="failed", reason=str(error) if isinstance(error, RollyardError) else one_line(error)
-            )
-            if type(error) is RollyardError:
-                return run
-            raise
-        return self.folder.update(
-            state="failed" if stall and stall.is_fault else "completed", reason=stall and stall.reason
-        )
 
     async def _steps(self) -> Stall | None:
         settings = self.settings
-        order, stalls = training_order(self.mix, settings.seed), StallDetector(settings.patience)
-        if settings.eval.base_model:
-            await self._evaluate(0)
-        for step in range(1, settings.max_steps + 1):
+        progress = self._progress = await self._checkpointer.restore([tasks.size for tasks, _ in self.mix])
+        order = islice(training_order(self.mix, settings.seed), progress.groups, None)
+        stalls = StallDetector(settings.patience, learned=progress.learned)
+        stall = progress.stall if progress.step == settings.max_steps else None  # with steps left, it gets another try
+        await self._take_stock(progress, stall)
+        while progress.step < settings.max_steps and not stall:
+            step = progress.step + 1
             groups = await self._step(step, list(islice(order, settings.groups_per_batch)))
             stall = stalls.observe(groups) or (stalls.conclude() if step == settings.max_steps else None)
-            if stall and stall.is_fault:
-                break
-            if stall or step == settings.max_steps or step % (settings.eval.every or settings.max_steps) == 0:
-                await self._evaluate(step)
-            if stall:
-                break
+            progress = self._progress = replace(
+                progress, step=step, groups=progress.groups + len(groups), learned=stalls.learned, stall=stall
+            )
+            await self._take_stock(progress, stall)
         return stall
 
     async def _step(self, step: int, assignments: Sequence[Assignment]) -> list[list[EpisodeRecord]]:
@@ -81,11 +79,13 @@ class Training:
         self.watcher.phase(f"Step {step}/{settings.max_steps}: updating")
         update = await self._learn(episodes)
 
+        self._progress = None
         metrics = step_metrics(step, episodes, update, sampling=played - started, training=time.monotonic() - played)
-        self.folder.add_episodes(f"step-{step:06}", groups)
+        self.folder.episodes.add(step, groups)
         self.folder.add_metrics(metrics)
         self.folder.update(step=step)
         self.watcher.step(metrics)
+        self.tracker.step(metrics)
         return groups
 
     async def _learn(self, episodes: Sequence[EpisodeRecord]) -> Update:
@@ -96,19 +96,25 @@ class Training:
         sample = [_lesson(episode) for episode in episodes if episode.turns][: self.settings.group_size]
         return Update(logprob_gap=await self.trainer.logprob_gap(sample))
 
-    async def _evaluate(self, step: int) -> None:
-        for index, tasks in enumerate(self.held_out):
-            report, groups = await evaluate(self.player, tasks, self.settings, self.watcher, step)
-            self.folder.add_episodes(f"eval-{step:06}-{index}", groups)
-            self.folder.update(evals=[*self.folder.read().evals, report])
+    async def _take_stock(self, progress: Progress, stall: Stall | None) -> None:
+        """Checkpoint and evaluate, if either is due."""
+        settings, step = self.settings, progress.step
+        is_last = bool(stall) or step == settings.max_steps
+        is_due = is_last or step % (settings.eval.every or settings.max_steps) == 0
+        evaluating = (is_due if step else settings.eval.base_model) and not (stall and stall.is_fault)
+        if is_last or step % settings.checkpoints.every == 0 or (evaluating and self.held_out):
+            await self._checkpointer.save(progress)
+            if evaluating:
+                await self._evaluate(step)
+            self._checkpointer.prune()
 
-    async def _save(self) -> None:
-        weights = self.folder.path / ("adapter" if self.settings.lora_rank else "model")
-        if self.folder.read().step:
-            self.watcher.phase("Saving")
-            with anyio.CancelScope(shield=True):
-                await self.trainer.save(weights)
-            self.folder.update(weights=str(weights))
+    async def _evaluate(self, step: int) -> None:
+        done = sum(report.step == step for report in self.folder.read().evals)  # before the run was resumed
+        for index, tasks in islice(enumerate(self.held_out), done, None):
+            report, groups = await evaluate(self.player, tasks, self.settings, self.watcher, step)
+            self.folder.episodes.add(step, groups, evaluation=index)
+            self.folder.update(evals=[*self.folder.read().evals, report])
+            self.tracker.evaluation(report)
 
 
 def _lesson(episode: EpisodeRecord) -> Lesson:

@@ -44,13 +44,16 @@ def step_metrics(
 ) -> dict[str, Any]:
     turns = [turn for episode in episodes for turn in episode.turns]
     logprobs = [logprob for turn in turns if turn.trace for logprob in turn.trace.logprobs]
-    report = {key: value for key, value in asdict(summarise(episodes)).items() if key not in ("env", "step")}
+    by_env = {
+        env: [each for each in episodes if each.env == env] for env in dict.fromkeys(each.env for each in episodes)
+    }
     return {
         "step": step,
         "seconds": sampling + training,
         "sampling_seconds": sampling,
         "training_seconds": training,
-        **report,
+        **_summary(episodes),
+        "envs": {env: _summary(its) for env, its in by_env.items()},
         "fates": dict(Counter(episode.fate for episode in episodes)),
         "retries": sum(episode.retries for episode in episodes),
         "turns": len(turns),
@@ -58,3 +61,8 @@ def step_metrics(
         "entropy": -fmean(logprobs) if logprobs else None,
         **asdict(update),
     }
+
+
+def _summary(episodes: Sequence[EpisodeRecord]) -> dict[str, Any]:
+    of_evaluations = ("env", "step", "interval", "pass_at")
+    return {key: value for key, value in asdict(summarise(episodes)).items() if key not in of_evaluations}

@@ -20,9 +20,9 @@ class Stall(NamedTuple):
 
 
 class StallDetector:
-    def __init__(self, patience: int) -> None:
+    def __init__(self, patience: int, *, learned: bool = False) -> None:
         self._patience = patience or math.inf
-        self._learned = False
+        self.learned = learned
         self._steps = 0
         self._failed_steps = 0
         self._quiet_groups = 0
@@ -40,7 +40,7 @@ class StallDetector:
         self._steps += 1
         self._failed_steps = self._failed_steps + 1 if all(map(_failed, episodes)) else 0
         if any(episode.advantage for episode in episodes):
-            self._learned, self._quiet_groups, self._quiet = True, 0, []
+            self.learned, self._quiet_groups, self._quiet = True, 0, []
             return None
         self._quiet_groups += len(groups)
         self._quiet += (replace(episode, messages=[], turns=[], calls=[]) for episode in episodes)
@@ -50,7 +50,7 @@ class StallDetector:
 
     def conclude(self) -> Stall | None:
         """After the last step: why nothing was learned, if nothing was. A short run may simply have been unlucky."""
-        return None if self._learned else self._diagnose()._replace(is_fault=self._failed_steps == self._steps)
+        return None if self.learned else self._diagnose()._replace(is_fault=self._failed_steps == self._steps)
 
     def _diagnose(self) -> Stall:
         report = summarise(self._quiet)
@@ -69,7 +69,7 @@ class StallDetector:
             f"No signal: in each of the last {self._quiet_groups} groups the rewards were equal ({means}; {outcomes}), "
             "so there was nothing to learn from. If the tasks are too hard, add examples or partial credit, or take "
             "a larger model. If they are not, check that the reward depends on the reply.",
-            is_fault=not self._learned,
+            is_fault=not self.learned,
         )
 
     def _is_perfect(self, episode: EpisodeRecord) -> bool:

@@ -1,7 +1,6 @@
 """How a run tells whoever is watching what it is doing."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 from rollyard.records import EpisodeRecord, Report
@@ -12,7 +11,7 @@ _MOST_WARNINGS = 20
 
 
 class Watcher:
-    """Warns of each new cause of failure as it comes. A display adds to this."""
+    """Logs each step, and each new cause of failure as it comes. A display adds to this."""
 
     def __init__(self) -> None:
         self._causes: set[str] = set()
@@ -32,10 +31,23 @@ class Watcher:
             )
 
     def step(self, metrics: dict[str, Any]) -> None:
-        """A step has ended."""
+        fates = ", ".join(f"{count} {fate}" for fate, count in sorted(metrics["fates"].items(), reverse=True))
+        log.info("step %-4d %s  %5.1f s  %s", metrics["step"], _rewards(metrics), metrics["seconds"], fates)
 
-    def evaluation(self, report: Report, episodes: Sequence[EpisodeRecord]) -> None:
-        """An evaluation has ended."""
+    def evaluation(self, report: Report) -> None:
+        if report.step is not None:
+            log.info(
+                "eval %-4d %s  %d held-out episodes of %s",
+                report.step,
+                _rewards(vars(report)),
+                report.episodes,
+                report.env,
+            )
+
+
+def _rewards(summary: dict[str, Any]) -> str:
+    values = [("reward", summary["reward"]), *summary["rewards"].items()]
+    return "  ".join(f"{name} {'-' if value is None else format(value, '.3f')}" for name, value in values)
 
 
 def cause(record: EpisodeRecord) -> str:

@@ -1,0 +1,113 @@
+"""`rollyard host` beside the server that `openenv init` scaffolds, and what a lease costs.
+
+Both serve an echo, written with a sync `step`, to the same client over 32 sessions. They take turns, for the median.
+
+    .venv/bin/python benchmarks/hosting.py    # needs OpenEnv's venv, which .ci/run makes
+"""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import anyio
+import psutil
+from machine import describe
+from websockets.asyncio.client import connect
+
+from rollyard import AsyncClient
+from rollyard.concurrency import gather
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from folders import write
+from processes import ROLLYARD, Program, Server, openenv, openenv_server
+
+SESSIONS, STEPS, ROUNDS, LEASES, EPISODES = 32, 200, 5, 200, 512
+ECHO = """
+from rollyard import Environment, Limits, Step
+
+class Echo:
+    def step(self, reply):
+        return Step(reply, reward=min(len(reply) * 0.1, 1), done=reply == "end")
+
+env = Environment([{"prompt": "Ready."}], world=Echo, limits=Limits(turns=1000))
+"""
+
+
+async def steps_a_second(server):
+    async def session():
+        async with connect(server.url.replace("http", "ws") + "/ws", compression=None) as socket:
+            await socket.send(json.dumps({"type": "reset", "data": {"seed": 1}}))
+            await socket.recv()
+            for _ in range(STEPS):
+                await socket.send('{"type": "step", "data": {"message": "hello there"}}')
+                assert "hello there" in await socket.recv()
+
+    started = time.perf_counter()
+    await gather([session] * SESSIONS)
+    return SESSIONS * STEPS / (time.perf_counter() - started)
+
+
+async def throughput(scratch):
+    openenv("openenv", "init", "theirs", cwd=scratch)
+    app = scratch / "theirs/server/app.py"
+    app.write_text(app.read_text().replace("max_concurrent_envs=1,", f"max_concurrent_envs={2 * SESSIONS},"))
+    with (
+        Program(*ROLLYARD, "host", scratch / "echo") as ours,
+        openenv_server("server.app:app", app.parents[1]) as theirs,
+    ):
+        servers = {"rollyard": ours, "openenv": theirs}
+        rounds = [{name: await steps_a_second(server) for name, server in servers.items()} for _ in range(ROUNDS)]
+        memory = {name: psutil.Process(server.process.pid).memory_info().rss / 1e6 for name, server in servers.items()}
+    rates = {name: statistics.median(each[name] for each in rounds) for name in servers}
+    return {"steps_a_second": rates, "times_faster": rates["rollyard"] / rates["openenv"], "memory_mb": memory}
+
+
+async def leasing(client, folder):
+    async def first_reset():
+        started = time.perf_counter()
+        async with client.lease("default/echo") as lease:
+            await lease.reset(0, 1)
+            return 1000 * (time.perf_counter() - started)
+
+    async def episode(everyone):
+        async with client.lease("default/echo@1") as lease:
+            await lease.reset(0, 1)
+            leased.append(lease)
+            if len(leased) == EPISODES:
+                everyone.set()
+            await everyone.wait()
+            await lease.step("hello")
+            return (await lease.step("end")).reward
+
+    async with client:
+        await client.deploy(folder)
+        cold, *warm = [await first_reset() for _ in range(1 + LEASES)]
+        leased, started = [], time.perf_counter()
+        rewards = await gather([partial(episode, anyio.Event())] * EPISODES)
+        seconds = time.perf_counter() - started
+    lost = sum(reward != 0.8 for reward in rewards)
+    return {
+        "cold_ms": cold,
+        "warm_median_ms": statistics.median(warm),
+        f"{EPISODES}_episodes": {"seconds": seconds, "lost": lost},
+    }
+
+
+async def main():
+    print(json.dumps(describe()))
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        os.environ["ROLLYARD_HOME"] = str(scratch / "home")
+        folder = write(scratch / "echo", ECHO)
+        print(json.dumps(await throughput(scratch)), flush=True)
+        print(json.dumps({"leases, no server": await leasing(AsyncClient(url=""), folder)}), flush=True)
+        with Server(scratch / "home") as server:
+            print(json.dumps({"leases, by HTTP": await leasing(AsyncClient(server.url, server.token), folder)}))
+
+
+anyio.run(main)

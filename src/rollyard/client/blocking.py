@@ -1,0 +1,141 @@
+"""`Client`: the `AsyncClient`, for sync code. Its work is done on one thread, where heartbeats go on between calls."""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+
+import anyio
+
+from rollyard.client import following
+from rollyard.client.asynchronous import AsyncClient
+from rollyard.control.names import TTL
+
+if TYPE_CHECKING:
+    from rollyard.client.leases import AsyncLease, Observed
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for each process: a forked child has its parent's loop, but not the thread that runs it."""
+    if (pid := os.getpid()) not in _loops:
+        if _loops.setdefault(pid, made := asyncio.new_event_loop()) is made:
+            threading.Thread(target=made.run_forever, daemon=True, name="rollyard-client").start()
+        else:  # another thread was first
+            made.close()
+    return _loops[pid]
+
+
+def _wait(job: Callable[[], Awaitable[T]]) -> T:
+    """Ctrl-C cancels the job, and waits while it cleans up."""
+    scopes: list[anyio.CancelScope] = []
+
+    async def run() -> Any:
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            return await job()
+
+    future = asyncio.run_coroutine_threadsafe(run(), _loop())
+    try:
+        result: T = future.result()
+    except KeyboardInterrupt:
+        _loop().call_soon_threadsafe(lambda: scopes[0].cancel() if scopes else future.cancel())
+        concurrent.futures.wait([future])
+        raise
+    return result
+
+
+def _blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+    @wraps(method)
+    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _wait(partial(method, self._inner, *args, **kwargs))
+
+    return run
+
+
+class Lease:
+    """One session of a version. The version is pinned, and the lease taken, on entering."""
+
+    def __init__(self, inner: "AsyncLease") -> None:
+        self._inner = inner
+
+    @property
+    def id(self) -> str | None:
+        return self._inner.id
+
+    @property
+    def env(self) -> str:
+        return self._inner.env
+
+    def __enter__(self) -> Self:
+        _wait(self._inner.__aenter__)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _wait(self._inner.__aexit__)
+
+    def reset(self, task: int | None = None, seed: int | None = None, *, held_out: bool = False) -> "Observed":
+        """Start an episode. If the instance has died or the lease has expired, it takes another."""
+        return _wait(partial(self._inner.reset, task, seed, held_out=held_out))
+
+    def step(self, reply: str | Mapping[str, Any]) -> "Observed":
+        """Send a reply, once: its text, or an assistant message. If it is lost, this raises `Unavailable`."""
+        return _wait(partial(self._inner.step, reply))
+
+
+class Client:
+    __doc__ = AsyncClient.__doc__
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self._inner = AsyncClient(url, token)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def lease(self, env: str, *, args: Mapping[str, Any] | None = None, ttl: float = TTL) -> Lease:
+        """A session of a version, to use in a `with` block. If this process dies, it expires after `ttl` seconds."""
+        return Lease(self._inner.lease(env, args=args, ttl=ttl))
+
+    def logs(
+        self, run: str, *, tail: int | None = None, search: str | None = None, follow: bool = False
+    ) -> Iterator[str]:
+        """The log's lines. With `follow`, it ends when the run does."""
+        pages = following.log_pages(self._inner._backend, run, tail=tail, search=search, follow=follow)
+        while (lines := _wait(partial(anext, pages, None))) is not None:
+            yield from lines
+
+    close = _blocking(AsyncClient.close)
+    deploy = _blocking(AsyncClient.deploy)
+    environments = _blocking(AsyncClient.environments)
+    version = _blocking(AsyncClient.version)
+    versions = _blocking(AsyncClient.versions)
+    delete_environment = _blocking(AsyncClient.delete_environment)
+    leases = _blocking(AsyncClient.leases)
+    release = _blocking(AsyncClient.release)
+    train = _blocking(AsyncClient.train)
+    resume = _blocking(AsyncClient.resume)
+    runs = _blocking(AsyncClient.runs)
+    run = _blocking(AsyncClient.run)
+    wait = _blocking(AsyncClient.wait)
+    stop = _blocking(AsyncClient.stop)
+    delete_run = _blocking(AsyncClient.delete_run)
+    settings = _blocking(AsyncClient.settings)
+    metrics = _blocking(AsyncClient.metrics)
+    episodes = _blocking(AsyncClient.episodes)
+    checkpoints = _blocking(AsyncClient.checkpoints)
+    export = _blocking(AsyncClient.export)
+    models = _blocking(AsyncClient.models)
+    create_token = _blocking(AsyncClient.create_token)
+    tokens = _blocking(AsyncClient.tokens)
+    revoke_token = _blocking(AsyncClient.revoke_token)

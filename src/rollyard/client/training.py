@@ -1,0 +1,133 @@
+"""Training and evaluating: here in the foreground, here in the background, or on a server."""
+
+import logging
+import tempfile
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from rollyard import launch, runner
+from rollyard.client import deploying, exporting, following
+from rollyard.config import Settings, validate
+from rollyard.control import results, run_index, runs
+from rollyard.control.names import checkpoint_name
+from rollyard.control.operation import Backend, Caller, threaded
+from rollyard.environment.folder import read_manifest
+from rollyard.errors import InputError, NotFound, RollyardError
+from rollyard.planning import Job, in_version, system_prompt
+from rollyard.records import Report, Run
+from rollyard.training.watcher import Watcher
+
+log = logging.getLogger(__name__)
+
+
+async def resolve(backend: Backend, job: Job) -> Settings:
+    """The settings that a run would have. Nothing is deployed or started."""
+    settings = job.settings
+    system_prompt(settings)
+    for id in settings.env_ids if backend.url else ():
+        if Path(id).is_absolute():
+            read_manifest(Path(id))
+            settings = in_version(settings, Path(id), id)
+    resolved = validate(Settings, await backend.call(runs.resolve_settings, _given(settings)))
+    return resolved.model_copy(update={"system_prompt_file": settings.system_prompt_file})
+
+
+async def train(backend: Backend, job: Job, watcher: Watcher, *, detach: bool = False) -> Run:
+    settings, prompt = job.settings, system_prompt(job.settings)
+    settings.check_trainable()
+    if isinstance(backend, Caller) and not detach:
+        folder, lock = await threaded(runs.create)(backend, settings, prompt)
+        with lock:
+            try:
+                return await runner.execute(backend, folder, job.objects, watcher)
+            except InputError:
+                if not (folder.read().step or folder.read().evals):  # it never began, so there is nothing to keep
+                    runs.discard(folder)
+                raise
+            except anyio.get_cancelled_exc_class():
+                _say_how_to_resume(folder.id)
+                raise
+    if job.objects:
+        raise InputError(
+            "an Environment object cannot go to another process: put it in a folder, as `rollyard init` does"
+        )
+    for id in dict.fromkeys(settings.env_ids) if backend.url else ():
+        if Path(id).is_absolute():
+            deployed = await deploying.deploy(backend, Path(id))
+            log.info("Using %s, deployed from %s", deployed, id)
+            settings = in_version(settings, Path(id), str(deployed))
+    run = await backend.call(runs.submit_run, _given(settings), prompt)
+    return run if detach else await _attend(backend, run, 0, watcher)
+
+
+async def resume(backend: Backend, run: str, max_steps: int | None, watcher: Watcher, *, detach: bool = False) -> Run:
+    if max_steps is not None and max_steps < 1:
+        raise InputError("max_steps must be above 0")
+    if isinstance(backend, Caller) and not detach:
+        folder, lock = await threaded(runs.reopen)(backend, run, max_steps)
+        with lock:
+            try:
+                return await runner.execute(backend, folder, {}, watcher)
+            except anyio.get_cancelled_exc_class():
+                _say_how_to_resume(folder.id)
+                raise
+    earlier = await backend.call(results.read_logs, run, tail=0)
+    resumed = await backend.call(runs.resume_run, run, max_steps)
+    return resumed if detach else await _attend(backend, resumed, earlier.offset, watcher)
+
+
+async def evaluate(
+    backend: Backend, job: Job, watcher: Watcher, *, base_url: str | None = None, api_key_env: str | None = None
+) -> Report:
+    """The model runs here, even if the environment is a version on a server."""
+    async with AsyncExitStack() as stack:
+        if not base_url and (weights := await _weights_of(backend, job.settings.model, stack)):
+            job = replace(job, settings=job.settings.model_copy(update={"model": weights}))
+        return await launch.evaluate(job, backend, watcher, base_url=base_url, api_key_env=api_key_env)
+
+
+def _given(settings: Settings) -> dict[str, Any]:
+    """Only what the user set, as some defaults depend on what the other side knows."""
+    return settings.model_dump(mode="json", exclude_unset=True, exclude={"system_prompt_file"})
+
+
+async def _attend(backend: Backend, run: Run, offset: int, watcher: Watcher) -> Run:
+    """As in the foreground, Ctrl-C stops the run. Losing the connection does not."""
+    log.info("Run %s is %s. Ctrl-C stops it; it goes on if this machine goes away", run.id, run.state)
+    watcher.phase(f"Following {run.id}")
+    try:
+        async for lines in following.log_pages(backend, run.id, offset=offset, follow=True):
+            for line in lines:
+                log.info("%s", line)
+    except anyio.get_cancelled_exc_class():
+        with anyio.move_on_after(10, shield=True), suppress(RollyardError):
+            if (await backend.call(runs.stop_run, run.id)).state in (*run_index.LIVE, "stopped"):
+                _say_how_to_resume(run.id)
+        raise
+    return await backend.call(runs.get_run, run.id)
+
+
+def _say_how_to_resume(id: str) -> None:
+    log.info("Stopped. To go on: rollyard runs resume %s", id)
+
+
+async def _weights_of(backend: Backend, model: str, stack: AsyncExitStack) -> str | None:
+    """A checkpoint's folder, if the model names one. A few hub ids have no slash either, such as gpt2."""
+    if "/" in model:
+        return None
+    reference, step = checkpoint_name(model)
+    try:
+        run = await backend.call(runs.get_run, reference)
+    except NotFound:
+        if "@" in model:
+            raise
+        return None
+    checkpoint = await backend.call(results.get_checkpoint, run.id, step)
+    log.info("Using the checkpoint of run %s at step %d", run.id, checkpoint.step)
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")))
+    await exporting.download(backend, run.id, checkpoint, folder)  # a live run may replace its own at any moment
+    return str(folder)

@@ -1,0 +1,1 @@
+"""The operations: deploy, lease, queue, supervise, grant access. Each is written once, for here and for HTTP."""

@@ -1,0 +1,98 @@
+"""What a run's settings must be before it is made: versions pinned, and on a server, no file of the server's named."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollyard.config import IN_MEMORY, Settings, is_path_option
+from rollyard.control import results, run_index, versions
+from rollyard.control.names import DEFAULT_PROJECT, as_version, checkpoint_name
+from rollyard.control.operation import Caller
+from rollyard.environment.folder import read_manifest
+from rollyard.environment.openenv import OpenEnv
+from rollyard.errors import InputError, NotFound
+
+
+@dataclass(frozen=True)
+class Admitted:
+    settings: Settings
+    project: str
+    start: Path | None
+    """The checkpoint that `start_from` names."""
+
+
+def admit(caller: Caller, settings: Settings, *, unsent: Collection[str] = ()) -> Admitted:
+    """`unsent` are the folders of a dry run, which a real one would have deployed."""
+    if not settings.env:
+        raise InputError("no environment: name one, or list it under [[env]]")
+    settings.check_trainable()
+    if caller.on_server and settings.system_prompt_file:
+        raise InputError("system_prompt_file would be a file on the server: send its text as system_prompt")
+    settings = settings.with_envs({id: _pinned(caller, id) for id in settings.env_ids if id not in unsent})
+    if caller.on_server:
+        _check_paths([*settings.tools.values(), *(ref.args for ref in settings.env)])
+    settings, start = _starting_point(caller, settings)
+    _check_model(caller, settings.model)
+    projects = (found.project for ref in settings.env if (found := as_version(ref.id)))
+    return Admitted(settings, next(projects, DEFAULT_PROJECT), start)
+
+
+def readmit(caller: Caller, settings: Settings) -> None:
+    """The run may have been made on the server's own machine, or by someone with other rights."""
+    for id in settings.env_ids:
+        if id == IN_MEMORY:
+            raise InputError("this run's environment was a Python object, which is gone: train anew, with start_from")
+        _pinned(caller, id)
+    _check_model(caller, settings.model)
+
+
+def _pinned(caller: Caller, id: str) -> str:
+    if wanted := as_version(id):
+        caller.require(wanted.project, write=True)
+        try:
+            return str(versions.find(caller, wanted))
+        except NotFound as error:
+            raise versions.not_a_folder_either(wanted, error) from None
+    if "://" in id:
+        OpenEnv(id)  # which refuses one with a password, before anything has stored it
+    if caller.on_server:
+        raise InputError(
+            f'a server trains only on deployed versions, and "{id}" is not one. '
+            "To reach an OpenEnv server from there, deploy an environment with world=OpenEnv(url) and network = true"
+        )
+    if id != IN_MEMORY and "://" not in id:
+        read_manifest(Path(id))
+    return id
+
+
+def _check_paths(tables: Iterable[Mapping[str, Any]]) -> None:
+    """An instance could not read such a file in any case. This says so before the run has waited in the queue."""
+    for key, value in (item for table in tables for item in table.items() if is_path_option(*item)):
+        if Path(value).is_absolute() or ".." in Path(value).parts:
+            raise InputError(f"{key} = \"{value}\": a server's run can read only files in its environment's folder")
+
+
+def _starting_point(caller: Caller, settings: Settings) -> tuple[Settings, Path | None]:
+    """The model and the rank follow the other run's, unless they are given."""
+    if not settings.checkpoints.start_from:
+        return settings, None
+    reference, step = checkpoint_name(settings.checkpoints.start_from)
+    folder = run_index.find(caller, reference)
+    number, theirs = results.step_of(folder, step), folder.settings()
+    inherited = {key: getattr(theirs, key) for key in ("model", "lora_rank")}
+    for key, value in inherited.items():
+        if key in settings.model_fields_set and getattr(settings, key) != value:
+            raise InputError(f"checkpoints.start_from: run {folder.id} has {key} = {value!r}, so this run must too")
+    checkpoints = settings.checkpoints.model_copy(update={"start_from": f"{folder.id}@{number}"})
+    settings = settings.model_copy(update=inherited | {"checkpoints": checkpoints}).with_dependent_defaults()
+    return settings, folder.checkpoints.path(number)
+
+
+def _check_model(caller: Caller, model: str) -> None:
+    if caller.models:
+        if model not in caller.models:
+            raise InputError(f'this server does not train "{model}", only: {", ".join(caller.models)}')
+    elif caller.on_server and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
+        raise InputError(f'model = "{model}" would be a folder on the server: give a Hugging Face id')

@@ -1,0 +1,89 @@
+"""Tokens for the server. Only their hashes are kept: they are random, so a fast hash is as good as a slow one."""
+
+import hashlib
+import secrets
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+import sqlalchemy as sa
+from pydantic import Field
+
+from rollyard.control.names import Project, checked_project
+from rollyard.control.operation import Caller, Limit, Page, Text, operation, page, threaded
+from rollyard.errors import Forbidden, NotFound
+from rollyard.store.database import tokens, transaction
+from rollyard.store.files import now
+
+
+@dataclass(frozen=True)
+class Token:
+    id: str
+    name: str
+    projects: list[str]
+    """Empty for all of them."""
+    write: bool
+    created: str
+    revoked: str | None
+
+
+@dataclass(frozen=True)
+class NewToken(Token):
+    token: str
+    """The secret, which is never shown again."""
+
+
+@operation("POST", "/tokens")
+@threaded
+def create_token(
+    caller: Caller, name: Text, projects: Annotated[list[Project], Field(max_length=1000)], write: bool
+) -> NewToken:
+    """Make a token for some projects, or with none named, for all."""
+    _require_administrator(caller)
+    token = Token(secrets.token_hex(4), name, sorted(set(map(checked_project, projects))), write, now(), None)
+    secret = f"ry_{secrets.token_urlsafe(32)}"
+    with transaction() as database:
+        database.execute(tokens.insert().values(**asdict(token), hash=_hash(secret)))
+    return NewToken(**asdict(token), token=secret)
+
+
+@operation("GET", "/tokens")
+@threaded
+def list_tokens(caller: Caller, cursor: Text | None = None, limit: Limit = 100) -> Page[Token]:
+    _require_administrator(caller)
+    with transaction() as database:
+        rows = database.execute(
+            tokens.select().where(tokens.c.id > (cursor or "")).order_by(tokens.c.id).limit(limit + 1)
+        )
+        return page(map(_token, rows.all()), limit, lambda token: token.id)
+
+
+@operation("DELETE", "/tokens/{id}")
+@threaded
+def revoke_token(caller: Caller, id: Text) -> Token:
+    _require_administrator(caller)
+    with transaction() as database:
+        database.execute(tokens.update().where(tokens.c.id == id, tokens.c.revoked.is_(None)).values(revoked=now()))
+        if row := database.execute(tokens.select().where(tokens.c.id == id)).first():
+            return _token(row)
+    raise NotFound(f'there is no token with the id "{id}": `rollyard tokens list` shows them')
+
+
+def authenticate(secret: str) -> Token | None:
+    with transaction() as database:
+        row = database.execute(
+            tokens.select().where(tokens.c.hash == _hash(secret), tokens.c.revoked.is_(None))
+        ).first()
+    return _token(row) if row else None
+
+
+def _require_administrator(caller: Caller) -> None:
+    if caller.projects or not caller.write:
+        raise Forbidden("only a token that can write to every project can manage tokens")
+
+
+def _hash(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def _token(row: sa.Row[Any]) -> Token:
+    return Token(row.id, row.name, row.projects, row.write, row.created, row.revoked)

@@ -1,0 +1,54 @@
+"""From an `Environment` to task sets that can be played in this process."""
+
+from collections.abc import Mapping, Set
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollyard.concurrency import call
+from rollyard.config import Settings
+from rollyard.environment.environment import Environment
+from rollyard.environment.folder import load_entry, read_manifest
+from rollyard.environment.session import LocalTaskSet
+from rollyard.environment.tasks import Tasks
+from rollyard.errors import InputError, with_author_frames
+from rollyard.tools.operation import Kit
+from rollyard.tools.toolbox import open_toolbox
+
+
+@dataclass(frozen=True)
+class Local:
+    training: LocalTaskSet
+    held_out: LocalTaskSet | None
+    tool_names: Set[str]
+
+
+async def open_folder(folder: Path, args: Mapping[str, Any], settings: Settings, stack: AsyncExitStack) -> Local:
+    manifest = read_manifest(folder)
+    return await open_environment(manifest.name, await load(folder, manifest.entry, args), settings, stack)
+
+
+async def load(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment:
+    """On a thread with no event loop, so that the author's module may start one of its own."""
+    environment: Environment = await call(None, load_entry, folder, entry, args)
+    return environment
+
+
+async def open_environment(name: str, environment: Environment, settings: Settings, stack: AsyncExitStack) -> Local:
+    world, of_world = environment._world, Kit(environment._world_operations)
+    if environment._openenv:
+        from rollyard.hosting import foreign
+
+        world, of_world = await foreign.resolve(environment._openenv, settings.timeouts.environment)
+    toolbox = await open_toolbox(environment._tools, of_world, settings, stack)
+
+    async def task_set(tasks: Tasks) -> LocalTaskSet:
+        try:
+            await tasks.get(0)
+        except Exception as error:
+            raise InputError(with_author_frames(error)) from None
+        return LocalTaskSet(name, tasks.size, tasks, environment, world, toolbox, settings)
+
+    held_out = await task_set(environment._eval_tasks) if environment._eval_tasks else None
+    return Local(await task_set(environment._tasks), held_out, toolbox.names)

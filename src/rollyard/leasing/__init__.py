@@ -1,0 +1,1 @@
+"""Instances of deployed versions, and the leases on their sessions."""

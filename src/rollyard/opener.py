@@ -1,0 +1,89 @@
+"""From an environment's id to its tasks, wherever it runs: in this process, behind leases, or on somebody's server."""
+
+from collections.abc import Callable, Collection
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from rollyard.config import EnvRef, Settings
+from rollyard.control import versions
+from rollyard.control.lease_line import LeaseLine, Order
+from rollyard.control.names import as_version
+from rollyard.control.operation import Backend
+from rollyard.environment.environment import Environment
+from rollyard.environment.openenv import OpenEnv
+from rollyard.environment.session import LocalTaskSet
+from rollyard.errors import InputError, NotFound, RollyardError, Unavailable
+from rollyard.hosting.opening import Local, open_environment, open_folder
+from rollyard.hosting.remote import RemoteTaskSet, describe
+from rollyard.hosting.wire import Description, Line
+
+
+@dataclass(frozen=True)
+class Opened:
+    training: LocalTaskSet | RemoteTaskSet
+    held_out: LocalTaskSet | RemoteTaskSet | None
+    tool_names: Collection[str]
+
+
+class Opener:
+    def __init__(
+        self, settings: Settings, backend: Backend, stack: AsyncExitStack, *, holder: str | None = None
+    ) -> None:
+        self._settings = settings
+        self._backend = backend
+        self._stack = stack
+        self._holder = holder
+        self._names: list[str] = []
+
+    async def open(self, ref: EnvRef, given: Environment | None = None) -> Opened:
+        try:
+            opened = await self._open(ref, given)
+        except Unavailable as error:  # there is no episode yet to retry
+            raise RollyardError(str(error)) from None
+        name = opened.training.name
+        if name in self._names:  # one environment may be in a mix twice, with other args
+            name = f"{name}#{len(self._names) + 1}"
+        self._names.append(name)
+        size = min(filter(None, (opened.training.size, self._settings.num_tasks)), default=None)
+        held_out = replace(opened.held_out, name=name) if opened.held_out else None
+        return Opened(replace(opened.training, name=name, size=size), held_out, opened.tool_names)
+
+    async def _open(self, ref: EnvRef, given: Environment | None) -> Opened | Local:
+        if given:
+            return await open_environment(ref.id, given, self._settings, self._stack)
+        if "://" in ref.id:
+            return await self._open_url(ref)
+        if not (wanted := as_version(ref.id)):
+            return await open_folder(Path(ref.id), ref.args, self._settings, self._stack)
+        try:
+            version = await self._backend.call(versions.get_version, *wanted)
+        except NotFound as error:
+            raise versions.not_a_folder_either(wanted, error) from None
+        order = Order(str(version), self._holder, ref.args, self._settings.tools, self._settings.timeouts.environment)
+        line = partial(LeaseLine, self._backend, order)
+        description = await describe(line())
+        assert description
+        return self._remote(description, line)
+
+    async def _open_url(self, ref: EnvRef) -> Opened | Local:
+        from rollyard.hosting.sockets import Door
+
+        server = OpenEnv(ref.id)
+        door = Door(server, self._settings.timeouts.environment)
+        if not (description := await describe(door.line())):
+            environment = Environment(lambda index: {"reset": ref.args}, world=server)
+            return await open_environment(ref.id, environment, self._settings, self._stack)
+        if ref.args or self._settings.tools:
+            raise InputError(
+                f"{ref.id} has built its environment already: give args and [tools] to `rollyard host` there"
+            )
+        return self._remote(description, door.line)
+
+    def _remote(self, description: Description, line: Callable[[], Line]) -> Opened:
+        training = RemoteTaskSet(description.name, description.tasks, False, line, self._settings)
+        held_out = (
+            None if description.eval_tasks == 0 else replace(training, size=description.eval_tasks, held_out=True)
+        )
+        return Opened(training, held_out, description.tool_names)

@@ -1,0 +1,1 @@
+"""`rollyard server`: the operations, over HTTP."""

@@ -1,0 +1,85 @@
+"""The server: its routes, and the queue of runs beside them."""
+
+import logging
+import re
+import socket
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import anyio
+from fastapi import FastAPI
+from fastapi.responses import PlainTextResponse
+from starlette.types import ASGIApp
+
+from rollyard import serving
+from rollyard.control import supervision, versions
+from rollyard.control.operation import threaded
+from rollyard.errors import RollyardError
+from rollyard.hosting.wire import LONGEST_FRAME
+from rollyard.leasing.ledger import survey
+from rollyard.leasing.pool import current_pool
+from rollyard.server.access import HEALTH, Gate
+from rollyard.server.errors import HANDLED, handle_error
+from rollyard.server.monitoring import Monitor
+from rollyard.server.routes import build_router
+from rollyard.store.bundles import LARGEST_BUNDLE
+
+log = logging.getLogger(__name__)
+
+LARGEST_REQUEST = 4 << 20
+
+
+def build_app(models: Sequence[str] = ()) -> ASGIApp:
+    app = FastAPI(
+        title="Rollyard",
+        version=version("rollyard"),
+        openapi_url="/v1/openapi.json",
+        docs_url=None,  # those pages load their scripts from elsewhere
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers=dict.fromkeys(HANDLED, handle_error),
+    )
+    monitor = Monitor()
+    app.include_router(build_router())
+    app.get("/v1/metrics", response_class=PlainTextResponse, openapi_extra={"security": [{"token": []}]})(
+        monitor.metrics
+    )
+
+    @app.get(HEALTH)
+    async def health() -> dict[str, str]:
+        return {"status": "healthy"}
+
+    app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    return monitor.timing(Gate(serving.BodyLimit(app, _largest_body), models))
+
+
+async def serve(listener: socket.socket, *, slots: int, capacity: int, models: Sequence[str]) -> None:
+    """Until cancelled. Its instances end with it, and its runs go on."""
+    pool = current_pool(capacity)
+    await threaded(survey)()  # which reaps what an earlier server left
+    await threaded(versions.sweep)()
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(_start_runs, slots)
+            await serving.serve(build_app(models), listener)
+            group.cancel_scope.cancel()
+    finally:
+        await pool.retire(lambda _: True)
+
+
+async def _start_runs(slots: int) -> None:
+    fault = None
+    while True:
+        try:
+            await threaded(supervision.fill_slots)(slots)
+            fault = None
+        except (RollyardError, OSError) as error:
+            if fault != (fault := str(error)):
+                log.warning("Queued runs must wait: %s", fault)
+        await anyio.sleep(0.5)
+
+
+def _largest_body(path: str) -> int:
+    if re.fullmatch(r"/v1/environments/[^/]+", path):
+        return LARGEST_BUNDLE
+    return LONGEST_FRAME if path.endswith("/frames") else LARGEST_REQUEST

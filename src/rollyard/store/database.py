@@ -1,0 +1,113 @@
+"""The tables: versions, tokens, and an index of the runs. SQLite in the home, or ROLLYARD_DATABASE_URL."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Column, Integer, Text
+
+from rollyard.errors import InputError, RollyardError, Unavailable
+from rollyard.home import made_home
+from rollyard.locks import lock
+
+REVISION = "1"
+"""That of the newest migration. Comparing it spares most commands the import of Alembic."""
+
+metadata = sa.MetaData()
+
+versions = sa.Table(
+    "versions",
+    metadata,
+    Column("project", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("version", Integer, primary_key=True, autoincrement=False),
+    Column("digest", Text, nullable=False),
+    Column("manifest", sa.JSON, nullable=False),
+    Column("packages", sa.JSON, nullable=False),
+    Column("created", Text, nullable=False),
+    Column("deleted", Text),  # the row stays, so that its number never means anything else
+)
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("hash", Text, nullable=False, unique=True),
+    Column("name", Text, nullable=False),
+    Column("projects", sa.JSON, nullable=False),
+    Column("write", sa.Boolean, nullable=False),
+    Column("created", Text, nullable=False),
+    Column("revoked", Text),
+)
+runs = sa.Table(
+    "runs",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("project", Text, nullable=False),
+    Column("name", Text, index=True),
+    Column("model", Text, nullable=False),
+    Column("state", Text, nullable=False, index=True),  # as last seen; the run's folder has the truth
+    Column("queued", sa.Float, nullable=False),
+)
+run_envs = sa.Table(
+    "run_envs",
+    metadata,
+    Column("run", Text, sa.ForeignKey("runs.id"), primary_key=True),
+    Column("env", Text, primary_key=True, index=True),
+)
+
+
+@contextmanager
+def transaction() -> Iterator[sa.Connection]:
+    home = made_home()
+    try:
+        with _engine(os.environ.get("ROLLYARD_DATABASE_URL", ""), home).begin() as connection:
+            yield connection
+    except (sa.exc.OperationalError, sa.exc.InterfaceError) as error:
+        raise Unavailable(f"the database cannot be used: {' '.join(str(error.orig).split())}") from None
+
+
+@cache
+def _engine(url: str, home: Path) -> sa.Engine:
+    try:
+        address = sa.make_url(url) if url else sa.URL.create("sqlite", database=str(home / "rollyard.db"))
+        options: dict[str, Any] = {"poolclass": sa.NullPool, "connect_args": {"timeout": 30}}
+        if address.drivername != "sqlite":
+            options = {"pool_pre_ping": True, "connect_args": {"connect_timeout": 10}}
+        if address.drivername in ("postgres", "postgresql"):
+            address = address.set(drivername="postgresql+psycopg")
+        engine = sa.create_engine(address, **options)
+    except (sa.exc.ArgumentError, ValueError):
+        raise InputError("ROLLYARD_DATABASE_URL must look like postgresql://user:password@host/database") from None
+    except ImportError as error:
+        raise InputError(f"ROLLYARD_DATABASE_URL needs {error.name}: install Rollyard's [postgres] extra") from None
+    if _revision(engine) != REVISION:
+        with lock(home / "migration.lock"):
+            _migrate(engine)
+    return engine
+
+
+def _revision(engine: sa.Engine) -> str | None:
+    with engine.connect() as connection:
+        if not sa.inspect(connection).has_table("alembic_version"):
+            return None
+        return connection.execute(sa.text("SELECT version_num FROM alembic_version")).scalar()
+
+
+def _migrate(engine: sa.Engine) -> None:
+    from alembic import command, config, util
+
+    settings = config.Config()
+    settings.set_main_option("script_location", "rollyard.store:migrations")
+    with engine.begin() as connection:
+        if engine.name == "sqlite":  # whose driver would otherwise commit each table on its own
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        settings.attributes["connection"] = connection
+        try:
+            command.upgrade(settings, "head")
+        except util.CommandError as error:
+            raise RollyardError(f"the database was written by a newer Rollyard: upgrade to use it ({error})") from None

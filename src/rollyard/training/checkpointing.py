@@ -1,0 +1,73 @@
+"""Where a run has got to, and getting back there.
+
+No generator's state needs saving. Every draw is seeded by the run's seed and the number of its group, so the count of
+groups is the whole random state, and the task order too.
+"""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+import anyio
+
+from rollyard.errors import RollyardError, one_line
+from rollyard.records import Trainer
+from rollyard.store.runs import RunFolder
+from rollyard.training.stalls import Stall
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    groups: int = 0
+    """How many have been played."""
+    learned: bool = False
+    """Whether any had signal."""
+    tasks: list[int | None] = field(default_factory=list)
+    """How many each environment has, which the order depends on."""
+    stall: Stall | None = None
+    """What this step showed, if it ended the run."""
+
+
+class Checkpointer:
+    def __init__(self, folder: RunFolder, trainer: Trainer, keep: int) -> None:
+        self._folder = folder
+        self._trainer = trainer
+        self._keep = keep
+
+    async def restore(self, tasks: Sequence[int | None]) -> Progress:
+        folder = self._folder
+        if not (step := folder.rewind()):
+            if folder.start.exists():
+                await self._trainer.restore(folder.start)
+            return Progress(tasks=list(tasks))
+        log.info("Resuming from the checkpoint of step %d", step)
+        await self._trainer.restore(folder.checkpoints.path(step))
+        saved = folder.checkpoints.progress(step)
+        if saved["tasks"] != list(tasks):
+            log.warning("The number of tasks has changed from %s to %s, and so has their order", saved["tasks"], tasks)
+        return Progress(
+            step, saved["groups"], saved["learned"], list(tasks), Stall(*saved["stall"]) if saved["stall"] else None
+        )
+
+    async def save(self, progress: Progress) -> None:
+        """Unless there is one of this step already. Once begun, it is finished, even if the run is being stopped."""
+        checkpoints = self._folder.checkpoints
+        if progress.step and not checkpoints.path(progress.step).exists():
+            try:
+                with anyio.CancelScope(shield=True), checkpoints.writing(progress.step, asdict(progress)) as partial:
+                    await self._trainer.save(partial)
+            except Exception as error:  # each library has its own for a full disk
+                free = shutil.disk_usage(self._folder.path).free >> 20
+                raise RollyardError(
+                    f"The checkpoint of step {progress.step} could not be written, with {free:,} MiB free on its disk "
+                    f"({one_line(error):.300}). Make room, and resume"
+                ) from None
+
+    def prune(self) -> None:
+        self._folder.checkpoints.keep_only(
+            {*self._folder.checkpoints.steps()[-self._keep :], self._folder.best_step() or 0}
+        )
