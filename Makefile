@@ -8,7 +8,8 @@ demo: setup
 	$(BIN)/rollyard train examples/calculator
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not real_model" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m real_model
 
 lint: setup
 	$(BIN)/ruff check

@@ -1,5 +1,6 @@
 import json
 import logging
+import signal
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +13,7 @@ from processes import Postgres, Server, share_venvs
 from programs import need
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and stall when another process has a core
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 settings.register_profile("rollyard", deadline=None, derandomize=True, database=None)
 settings.load_profile("rollyard")
 

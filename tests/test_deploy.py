@@ -104,7 +104,7 @@ def test_deploys_at_once_get_a_number_each(database, client, tmp_path):
 )
 def test_a_version_that_does_not_start_and_reset_is_refused(cli, client, tmp_path, home, source, manifest, message):
     status, _, err = cli("deploy", write(tmp_path / "bad", source, manifest))
-    assert (status, client.environments(), list(home.glob("versions/*"))) == (2, [], [])
+    assert (status, client.environments(), list(home.glob("versions/*/"))) == (2, [], [])
     assert message in err
 
 

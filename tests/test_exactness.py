@@ -18,7 +18,7 @@ from rollyard.errors import RollyardError
 from rollyard.learning import scoring
 from rollyard.learning.scoring import Forest
 from rollyard.learning.trainer import LocalTrainer
-from rollyard.model import attention
+from rollyard.model import attention, linear
 from rollyard.model.network import LORA_ALPHA, Network
 from rollyard.records import Lesson, SampleRequest, Trace
 from rollyard.sampling.flat_decoder import FlatDecoder
@@ -28,12 +28,23 @@ from rollyard.tree import TokenTree
 
 TREE = ["llama", "qwen3", "mistral", "qwen2", "gemma2", "granite", "gpt_oss", "llama4_text", "gpt2"]
 FLAT = ["mamba", "lfm2", "qwen3_5_text", "bloom"]
+FUSED = ["llama", "qwen3", "mistral", "qwen2"]
+# With every weight trained, a model runs its own code. With an adapter, ours takes the place of what it can.
+WAYS = [(each, 0, False) for each in TREE + FLAT] + [
+    (each, 4, each != "mistral") for each in [*FUSED, "gemma2", "granite"]
+]
 LOSSES = ["importance_sampling", "ppo", "cispo", "gspo"]
 
 
-def pair(architecture, rank=0, **changes):
+def pair(architecture, rank=0, halved=False, **changes):
     """Our network, and a stock twin with the same weights that runs none of our code."""
     stock = tiny.model(architecture, **changes)
+    for name, parameter in stock.named_parameters():
+        if rank and ("norm" in name or "bias" in name):  # at their first values, leaving them out would change nothing
+            parameter.data += torch.randn_like(parameter) / 4
+        if halved:
+            parameter.data = parameter.data.bfloat16().float()
+    base = copy.deepcopy(stock)
     network = Network(copy.deepcopy(stock), lora_rank=rank)
     if rank:
         for name, parameter in network.model.named_parameters():
@@ -42,6 +53,7 @@ def pair(architecture, rank=0, **changes):
         config = peft.LoraConfig(r=rank, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
         stock = peft.get_peft_model(stock, config).eval()
         stock.load_state_dict(network.adapter.state_dict())
+    network.base = base
     return network, stock
 
 
@@ -127,16 +139,17 @@ def test_a_model_takes_the_tree_exactly_when_it_can(architecture):
     assert (shared_pair(architecture)[0].why_flat is None) == (architecture in TREE)
 
 
-@pytest.mark.parametrize("architecture", TREE + FLAT)
+@pytest.mark.parametrize(("architecture", "rank", "halved"), WAYS)
 @settings(max_examples=15)
 @given(batch=episodes(), budget=st.sampled_from([1, 12, 1000]), tile=st.sampled_from([2, 5, 256]))
-def test_logprobs_and_gradients_equal_the_flat_ones(architecture, batch, budget, tile):
-    network, stock = shared_pair(architecture)
+def test_logprobs_and_gradients_equal_the_flat_ones(architecture, rank, halved, batch, budget, tile):
+    network, stock = shared_pair(architecture, rank, halved)
     config = Settings(micro_batch_tokens=budget, sampling={"temperature": 0.7})
     lessons = lessons_of(batch, stock, 0.7)
     traces = [trace for lesson in lessons for trace in lesson.traces]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(attention._MOST_QUERIES, "cpu", tile)
+        patch.setattr(attention, "_SMALL", 3)
         found = Forest(traces, flat=architecture in FLAT).logprobs(network, 0.7)
         LocalTrainer(network, config).backward(lessons)
     close(found, torch.tensor([logprob for trace in traces for logprob in trace.logprobs]))
@@ -157,7 +170,7 @@ def test_each_loss_and_its_gradient_equal_the_formula(loss, architecture, rank, 
             model.model.norm.weight.data *= 1.2
     lessons = lessons_of(batch, stock, noise=0.4)
     update = trainer.backward(lessons)
-    expected, _ = formula(lessons, stock, config, tiny.model(architecture) if kl else None)
+    expected, _ = formula(lessons, stock, config, network.base if kl else None)
     expected.backward()
     assert update.loss == pytest.approx(expected.item(), abs=1e-4)
     close(gradient(network.model), gradient(stock))
@@ -177,9 +190,11 @@ def test_clipping_stops_the_gradient_only_where_the_loss_says(loss, ratio, advan
     close(gradient(network.model), gradient(stock))
 
 
-def test_logits_taken_in_chunks_give_the_same_gradient(monkeypatch):
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma2"])
+def test_logits_taken_in_chunks_give_the_same_gradient(monkeypatch, architecture):
+    monkeypatch.setattr(linear, "_LOGITS_AT_ONCE", 1)
     monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 1)
-    network, stock = shared_pair("qwen2", 4)
+    network, stock = shared_pair(architecture, 4)
     torch.manual_seed(0)
     lessons = lessons_of([([([3, 4], torch.randint(32, (100,)).tolist())], sign) for sign in (1, -1, 0.5)], stock)
     LocalTrainer(network, Settings()).backward(lessons)
@@ -243,13 +258,15 @@ requests = st.builds(
 )
 
 
-@pytest.mark.parametrize("architecture", TREE + FLAT)
+@pytest.mark.parametrize(("architecture", "rank", "halved"), WAYS)
 @settings(max_examples=12)
 @given(
     st.lists(requests, min_size=1, max_size=8), st.integers(0, 3), st.sampled_from([20, 500]), st.sampled_from([3, 64])
 )
-def test_decoding_together_draws_what_each_would_draw_alone(architecture, requests, stagger, capacity, per_pass):
-    network, stock = shared_pair(architecture)
+def test_decoding_together_draws_what_each_would_draw_alone(
+    architecture, rank, halved, requests, stagger, capacity, per_pass
+):
+    network, stock = shared_pair(architecture, rank, halved)
     decoder = (
         FlatDecoder(network) if network.why_flat else TreeDecoder(network, capacity=capacity, tokens_per_pass=per_pass)
     )
@@ -280,7 +297,7 @@ def test_episodes_that_share_a_path_still_draw_from_the_flat_distribution(archit
 
 @pytest.mark.parametrize("stagger", [0, 2])
 def test_the_sampler_computes_each_distinct_prefix_once(stagger):
-    decoder = TreeDecoder(shared_pair("llama")[0])
+    decoder = TreeDecoder(shared_pair("llama")[0], speculate=False)
     asked = [SampleRequest([7] * 20 + [task], 6, temperature=0.3, seed=seed) for task in (3, 4) for seed in range(8)]
     rows = [
         [*request.prompt, *sample.tokens]
@@ -306,7 +323,9 @@ def test_temperature_zero_takes_the_likeliest_token():
 async def test_before_any_update_the_ratio_is_one(temperature):
     network, _ = pair("qwen3", 4)
     asked = [SampleRequest([3, 4, 5], 8, temperature=temperature, seed=seed) for seed in range(6)]
-    lessons = [Lesson([Trace([3, 4, 5], *vars(sample).values())], 1) for sample in decode(TreeDecoder(network), asked)]
+    lessons = [
+        Lesson([Trace([3, 4, 5], sample.tokens, sample.logprobs)], 1) for sample in decode(TreeDecoder(network), asked)
+    ]
     update = await LocalTrainer(network, Settings(sampling={"temperature": temperature})).update(lessons)
     assert update.logprob_gap < 1e-5
     assert update.loss == pytest.approx(-1, abs=1e-5)
@@ -333,3 +352,61 @@ async def test_a_gradient_that_is_not_finite_is_not_applied():
     with pytest.raises(RollyardError, match="not finite"):
         await LocalTrainer(network, Settings()).update([Lesson([Trace([3], [4], [-500.0])], 1)])
     assert all(map(torch.equal, network.model.parameters(), stock.parameters()))
+
+
+@pytest.mark.parametrize("architecture", [*FUSED, "gemma2", "granite"])
+def test_the_shortcuts_are_taken_only_where_they_are_exact(architecture):
+    network, _ = shared_pair(architecture, 4, True)
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    assert network.is_fused == (network.plain_head is not None) == (is_x86 and architecture in FUSED)
+    if network.plain_head:
+        assert network.plain_head._halved is not None
+        assert shared_pair(architecture, 4, False)[0].plain_head._halved is None
+
+
+def test_a_layer_that_has_changed_is_not_fused(monkeypatch):
+    mlp = type(tiny.model("llama").model.layers[0].mlp)
+    monkeypatch.setattr(mlp, "forward", lambda self, x, forward=mlp.forward: 1.1 * forward(self, x))
+    network, stock = pair("llama", 4)
+    [found], expected = decode(TreeDecoder(network), [request := SampleRequest([3, 4], 5)]), flat_draw(stock, request)
+    assert (network.is_fused, found.logprobs) == (False, pytest.approx(expected.logprobs, abs=1e-4))
+
+
+@pytest.mark.parametrize("architecture", TREE)
+def test_branches_decoded_side_by_side_draw_what_each_would_alone(architecture, monkeypatch):
+    network, stock = shared_pair(architecture)
+    calls, side_by_side = [], attention._side_by_side
+    monkeypatch.setattr(attention, "_side_by_side", lambda *arguments: calls.append(1) or side_by_side(*arguments))
+    asked = [SampleRequest([3 + seed] * (2 + seed), 6, seed=seed) for seed in range(6)]
+    for request, found in zip(asked, decode(TreeDecoder(network, speculate=False), asked), strict=True):
+        assert found.logprobs == pytest.approx(flat_draw(stock, request).logprobs, abs=1e-4)
+    assert calls
+
+
+def test_guesses_save_passes_and_change_no_draw(monkeypatch):
+    network, _ = shared_pair("llama")
+    passes, tree_states = [], network.tree_states
+    monkeypatch.setattr(network, "tree_states", lambda *arguments: passes.append(1) or tree_states(*arguments))
+    asked = [
+        SampleRequest([3, 4, 5], 150, temperature=0.02, seed=seed) for seed in range(2)
+    ]  # which soon go in circles
+    plain, slow = decode(TreeDecoder(network, speculate=False), asked), len(passes)
+    for found, expected in zip(decode(TreeDecoder(network), asked), plain, strict=True):
+        assert (found.tokens, found.logprobs) == (expected.tokens, pytest.approx(expected.logprobs, abs=1e-3))
+    assert len(passes) - slow < 0.8 * slow
+
+
+def test_long_episodes_still_share_their_prompt_when_each_is_over_the_budget():
+    network, stock = shared_pair("llama", 4, True)
+    lessons = lessons_of([([([9] * 100, [member] * 10)], member - 6.5) for member in range(3, 11)], stock)
+    assert LocalTrainer(network, Settings(micro_batch_tokens=64)).backward(lessons).computed_tokens == 100 + 8 * 9
+    formula(lessons, stock, Settings())[0].backward()
+    close(gradient(network.model), gradient(stock))
+
+
+def test_a_training_pass_is_never_taken_for_decoding():
+    """As many chains as tokens, but not one token each."""
+    network, stock = shared_pair("llama")
+    lessons = lessons_of([([([first, 4], [5])], 1) for first in range(3, 31) for _ in range(2)], stock)
+    traces = [trace for lesson in lessons for trace in lesson.traces]
+    close(Forest(traces).logprobs(network, 1), torch.tensor([trace.logprobs[0] for trace in traces]))

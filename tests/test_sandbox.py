@@ -20,7 +20,7 @@ import rollyard
 from rollyard import Environment, RollyardError, Sandbox, Tool, Unavailable
 from rollyard.concurrency import gather
 from rollyard.errors import InputError
-from rollyard.sandbox import backends, bubblewrap, remote
+from rollyard.sandbox import backends, brokerage, bubblewrap, remote
 
 pytestmark = pytest.mark.anyio
 
@@ -103,7 +103,7 @@ async def test_ordinary_programs_work(local, code):
 
 
 async def test_a_full_broker_refuses_in_the_end(local, monkeypatch):
-    monkeypatch.setattr(remote, "_LONGEST_QUEUE", 0.2)
+    monkeypatch.setattr(brokerage, "_LONGEST_QUEUE", 0.2)
     monkeypatch.setenv("ROLLYARD_SANDBOX_TOKEN", "sesame")
     with remote.broker("127.0.0.1", 0, "sesame", capacity=1, allow_network=False) as server:
         threading.Thread(target=server.serve_forever).start()

@@ -37,12 +37,12 @@ def test_pruning_keeps_the_named_paths_and_reuses_the_other_nodes(old, new):
 @given(sequences, st.integers(1, 20))
 def test_packing_uses_each_unit_once_and_exceeds_the_budget_only_for_a_single_path(rows, budget):
     batches = list(pack([[row] for row in rows], budget))
-    assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
-    for batch in batches:
+    assert sorted(index for batch, _ in batches for index in batch) == list(range(len(rows)))
+    for batch, size in batches:
         members = [rows[index] for index in batch]
-        assert len(prefixes(members)) <= max(budget, *map(len, members))
+        assert size == len(prefixes(members)) <= max(budget, *map(len, members))
 
 
 def test_packing_keeps_relatives_together():
     units = [[[first] * 10 + [last]] for last in (1, 2, 3) for first in (7, 8)]
-    assert list(pack(units, 15)) == [[0, 2, 4], [1, 3, 5]]
+    assert list(pack(units, 15)) == [([0, 2, 4], 13), ([1, 3, 5], 13)]

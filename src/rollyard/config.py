@@ -190,12 +190,14 @@ class Settings(PlaySettings):
     """The weight of a KL penalty towards the base model."""
     remove_constant_reward_groups: bool = True
     """Leave groups whose rewards are all equal out of the loss and its denominator."""
-    max_staleness: Annotated[int, Field(ge=0, le=0)] = 0
-    """Only 0: each batch is sampled from the current weights."""
+    refill: Annotated[int, Field(ge=0)] = 0
+    """Play up to this many more groups in a step, in place of those that had no signal."""
+    max_staleness: Annotated[int, Field(ge=0)] = 0
+    """How many steps sampling may run ahead of training. Above 0, a step does not wait for its slowest tool."""
     patience: Annotated[int, Field(ge=0)] = 32
     """End the run after this many groups in a row without signal. 0 never does."""
     micro_batch_tokens: Count | None = None
-    """Distinct tokens in one forward and backward pass. Default: 704 on a CPU, else 4096."""
+    """Distinct tokens in one forward and backward pass. Default: on a CPU 1024 (unfused models: 704), else 4096."""
     eval: Evaluation = Evaluation.model_construct()
     """Evaluation on held-out tasks."""
     checkpoints: Checkpointing = Checkpointing.model_construct()

@@ -28,6 +28,7 @@ from rollyard.training.watcher import Watcher
 
 if TYPE_CHECKING:
     from rollyard.model.loading import Loaded
+    from rollyard.sampling.sampler import LocalSampler
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ async def evaluate(
             policy = _remote(settings, base_url, api_key_env, stack)
         else:
             watcher.phase(f"Loading {settings.model}")
-            policy = _local(await _load(settings, stack, trainable=False), settings)
+            policy, _ = _local(await _load(settings, stack, trainable=False), settings)
         player = Player(policy, settings.rewards, prompt)
         report, _ = await evaluation.evaluate(player, opened.held_out or opened.training, settings, watcher)
         return report
@@ -123,7 +124,7 @@ async def _load(settings: Settings, stack: AsyncExitStack, *, trainable: bool) -
     return await worker.run(load)
 
 
-def _local(loaded: "Loaded", settings: Settings) -> Policy:
+def _local(loaded: "Loaded", settings: Settings) -> tuple[Policy, "LocalSampler"]:
     from rollyard.chat.template import Template
     from rollyard.rollout.token_policy import TokenPolicy
     from rollyard.sampling.flat_decoder import FlatDecoder
@@ -136,11 +137,12 @@ def _local(loaded: "Loaded", settings: Settings) -> Policy:
     )
     decoder = FlatDecoder(network) if network.why_flat else TreeDecoder(network)
     sampler = LocalSampler(decoder, network.worker, timeout=settings.timeouts.sampler)
-    return TokenPolicy(template, sampler, sampling, loaded.context_length)
+    return TokenPolicy(template, sampler, sampling, loaded.context_length), sampler
 
 
 async def _trainable(settings: Settings, stack: AsyncExitStack) -> tuple[Policy, Trainer]:
     loaded = await _load(settings, stack, trainable=True)
     from rollyard.learning.trainer import LocalTrainer
 
-    return _local(loaded, settings), LocalTrainer(loaded.network, settings, loaded.tokenizer)
+    policy, sampler = _local(loaded, settings)
+    return policy, LocalTrainer(loaded.network, settings, loaded.tokenizer, sampler.give_way)

@@ -218,6 +218,8 @@ class Sample:
 
     tokens: Sequence[int]
     logprobs: Sequence[float]
+    versions: Sequence[int] = ()
+    """For each, the policy's version: the number of updates that had been made when it was drawn."""
 
 
 class Sampler(Protocol):
@@ -232,6 +234,7 @@ class Trace:
     context: Sequence[int]
     sampled: Sequence[int]
     logprobs: Sequence[float]
+    versions: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -301,6 +304,8 @@ class Update:
     kl: float | None = None
     grad_norm: float | None = None
     logprob_gap: float | None = None
+    drift: float | None = None
+    """The mean size of that difference over the tokens of older versions, which the loss corrects for."""
     trained_tokens: int = 0
     """(Episode, token) pairs in the loss."""
     flat_tokens: int = 0
@@ -311,15 +316,15 @@ class Update:
 
 class Trainer(Protocol):
     async def update(self, batch: Sequence[Lesson]) -> Update:
-        """Take one optimiser step."""
+        """If the batch has a gradient, take one optimiser step, which raises the policy's version and has a norm."""
 
     async def logprob_gap(self, batch: Sequence[Lesson]) -> float | None:
-        """The largest difference from the sampler's log-probabilities. Changes nothing."""
+        """The largest difference from the sampler's log-probabilities, over tokens of this version. Changes nothing."""
 
     async def save(self, folder: Path) -> None:
         """Write the adapter, or the whole model if every weight is trained, and the optimiser's state."""
 
-    async def restore(self, folder: Path) -> None:
+    async def restore(self, folder: Path, version: int) -> None:
         """Take on what `save` wrote: the weights, and the optimiser's state if it is there."""
 
 

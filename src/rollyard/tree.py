@@ -50,10 +50,10 @@ class TokenTree:
         self._children = {edge: node for edge, node in self._children.items() if node in live}
 
 
-def pack(units: Sequence[Sequence[Sequence[int]]], budget: int) -> Iterator[list[int]]:
+def pack(units: Sequence[Sequence[Sequence[int]]], budget: int) -> Iterator[tuple[list[int], int]]:
     """Deal units, each a few sequences that must stay together, into trees of at most `budget` nodes.
 
-    Yields the indexes of each tree's units. Sorting puts a unit beside those that share the most with it, so a cut
+    Yields the indexes of each tree's units, and its size. Sorting puts a unit beside its closest relatives, so a cut
     repeats only the prefix common to its two sides. A unit that is over the budget alone makes a tree of its own.
     """
     tree, members = TokenTree(), list[int]()
@@ -66,11 +66,11 @@ def pack(units: Sequence[Sequence[Sequence[int]]], budget: int) -> Iterator[list
             and len(tree) > max(budget, before)
             and len(alone := _insert_all(TokenTree(), units[index])) < len(tree)
         ):
-            yield members
+            yield members, before
             tree, members = alone, []
         members.append(index)
     if members:
-        yield members
+        yield members, len(tree)
 
 
 def _insert_all(tree: TokenTree, sequences: Iterable[Sequence[int]]) -> TokenTree:

@@ -35,7 +35,7 @@ _SAMPLES = {
     "name": "first-try",
     "system_prompt_file": "prompt.txt",
     "num_tasks": 400,
-    "micro_batch_tokens": 704,
+    "micro_batch_tokens": 1024,
     "env.id": ".",
     "sampling.max_tokens": 256,
     "limits.turns": 5,

@@ -57,6 +57,9 @@ class Forest:
         nodes, rows = torch.tensor(self._sources, device=device).unique(return_inverse=True)
         targets = torch.tensor(self._targets, device=device)
 
+        if network.plain_head:
+            return network.plain_head.logprobs(states[nodes], rows, targets, temperature)
+
         def pick(states: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
             logits = network.logits(states)
             return (logits if temperature == 1 else logits / temperature).log_softmax(-1)[rows, targets]

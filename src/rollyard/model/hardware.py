@@ -35,7 +35,10 @@ def free_memory(device: torch.device) -> int:
     return int(psutil.virtual_memory().available)
 
 
-def release_memory() -> None:
-    """Hand freed memory back to the system. Otherwise glibc keeps a pass's, in pieces that the next cannot all use."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, and each pass would then pay to have their pages mapped again."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, value in {mmap_threshold: 32 << 20, trim_threshold: (1 << 31) - 1, top_pad: 64 << 20}.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)  # what loading has left is in other threads' arenas, where no pass can use it

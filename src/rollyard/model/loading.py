@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from rollyard.concurrency import Worker
 from rollyard.config import Settings
 from rollyard.errors import InputError, one_line
-from rollyard.model.hardware import pick_device, pick_dtype
+from rollyard.model.hardware import keep_freed_memory, pick_device, pick_dtype
 from rollyard.model.network import Network
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ def load(settings: Settings, worker: Worker | None = None, *, trainable: bool) -
         autocast=dtype if mixed else None,
         worker=worker,
     )
+    keep_freed_memory()
     log.info("Model %s on %s, in %s", name, device, str(dtype).removeprefix("torch."))
     if network.why_flat:
         log.warning("This model runs flat, sharing no tokens, because %s", network.why_flat)

@@ -1,6 +1,7 @@
 """A transformers language model, as the sampler and the trainer share it."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -18,8 +19,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rollyard.concurrency import Worker
 from rollyard.errors import InputError, one_line
 from rollyard.model.attention import IMPLEMENTATION, Cache, Layout
-from rollyard.model.linear import accelerate
+from rollyard.model.fused import FusedLayer, can_fuse
+from rollyard.model.linear import Projection, qualifies
 from rollyard.tree import TokenTree
+
+log = logging.getLogger(__name__)
 
 LORA_ALPHA = 32  # held fixed, so that the best learning rate hardly depends on the rank
 _PROBE = [[5, 6, 7, 8, 9, 10], [5, 6, 11, 12, 13, 14], [15, 16, 17, 18, 19, 20]]
@@ -40,6 +44,8 @@ class Network:
         self.device: torch.device = model.device
         self.worker = worker or Worker()
         """The thread for all of this model's computation."""
+        self.version = 0
+        """The updates that its weights have been through."""
         self._autocast = autocast
         self._on_update: list[Callable[[], None]] = []
         self._body, self._head = _halves(model)
@@ -58,7 +64,9 @@ class Network:
             bypassed = ("mixer.out_proj", "mamba.out_proj")
             config.exclude_modules = [name for name, _ in model.named_modules() if name.endswith(bypassed)] or None
             self.adapter = peft.get_peft_model(model, config).eval()
-        accelerate(model)
+        self.is_fused = self._accelerate()
+        self.plain_head = self._plain_head()
+        """The output layer, if it is frozen and the logits are nothing but its product."""
 
     def tree_states(self, tokens: Sequence[int], layout: Layout) -> Tensor:
         """Hidden states (tokens, width) of a layout's new nodes."""
@@ -89,24 +97,34 @@ class Network:
         for forget in self._on_update:
             forget()
 
+    @property
+    def layers(self) -> list[Any]:
+        """Those that can be computed again."""
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
     @contextmanager
     def recomputing(self) -> Iterator[None]:
         """Keep only each layer's input, and compute the rest again in the backward pass.
 
         The switch that transformers has for this works only in training mode, with dropout on.
         """
-        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        layers = self.layers
+        forwards = [layer.forward for layer in layers]
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
             yield
         finally:
-            for layer in layers:
-                del layer.forward
+            for layer, forward in zip(layers, forwards, strict=True):
+                if isinstance(forward, FusedLayer):
+                    layer.forward = forward
+                else:
+                    del layer.forward
 
     def frozen_copy(self) -> "Network":
         twin = copy.copy(self)
         twin.model = copy.deepcopy(self.model).requires_grad_(False)
+        twin.plain_head = None
         twin._body, twin._head = _halves(twin.model)
         return twin
 
@@ -127,6 +145,50 @@ class Network:
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, dtype=self._autocast, enabled=self._autocast is not None)
 
+    @torch.no_grad()
+    def _accelerate(self) -> bool:
+        """Put faster code in the place of what qualifies. Returns whether whole layers were replaced."""
+        fused = {} if self.why_flat else {layer: FusedLayer(layer) for layer in self.model.modules() if can_fuse(layer)}
+        if fused:
+            expected = self._probe_tree()[0]
+            for layer, forward in fused.items():
+                layer.forward = forward
+            if not (self._probe_tree()[0] - expected).norm() <= 1e-4 * expected.norm():
+                log.warning("This release of transformers has changed this model's layers, so they run unfused")
+                while fused:
+                    del fused.popitem()[0].forward
+        projections = [projection for forward in fused.values() for projection in forward.projections]
+        covered = {part for layer in fused for part in layer.modules()}
+        for module in self.model.modules():
+            if module not in covered and qualifies(module):
+                covered.update(module.modules())
+                projections.append(Projection([module]))
+                module.forward = projections[-1]
+        for projection in projections:
+            projection.forget()
+            self.on_update(projection.forget)
+        return bool(fused)
+
+    @torch.no_grad()
+    def _plain_head(self) -> Projection | None:
+        layer = self.model.get_output_embeddings()
+        if (
+            type(layer) is not torch.nn.Linear
+            or not isinstance(head := layer.forward, Projection)
+            or head.bias is not None
+        ):
+            return None
+        states = 100 * head.weight[:4]  # large enough to meet any cap on the logits
+        return head if torch.equal(self.logits(states), head(states)) else None
+
+    def _probe_tree(self) -> tuple[Tensor, Cache]:
+        """The hidden state of each of the probe's tokens, by way of their tree."""
+        tree, cache = TokenTree(), Cache(sum(map(len, _PROBE)))
+        chains = [tree.insert([], tokens) for tokens in _PROBE]
+        tokens = [token for sequence, chain in zip(_PROBE, chains, strict=True) for token in sequence[chain.start :]]
+        states = self.tree_states(tokens, Layout(chains, self.device, cache))
+        return states[[node for path, _ in chains for node in path]], cache
+
     def _check_halves(self) -> None:
         try:
             states, _ = self.flat_states(torch.tensor(_PROBE, device=self.device))
@@ -141,17 +203,15 @@ class Network:
         others = set(getattr(self.model.config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_LAYERS
         if others or any(isinstance(module, torch.nn.Conv1d) for module in self.model.modules()):
             return f"it has {' and '.join(sorted(others)) or 'recurrent'} layers"
-        tree, cache, stock = TokenTree(), Cache(sum(map(len, _PROBE))), self.model.config._attn_implementation
-        chains = [tree.insert([], tokens) for tokens in _PROBE]
-        tokens = [token for sequence, chain in zip(_PROBE, chains, strict=True) for token in sequence[chain.start :]]
+        stock = self.model.config._attn_implementation
         try:
             self.model.set_attn_implementation(IMPLEMENTATION)
-            states = self.tree_states(tokens, Layout(chains, self.device, cache))
+            states, cache = self._probe_tree()
         except Exception as error:
             return f"its code does not take a custom attention ({one_line(error)})"
         finally:
             self.model.set_attn_implementation(stock)
-        if not (cache.tables and self._agrees(self.logits(states[[node for path, _ in chains for node in path]]))):
+        if not (cache.tables and self._agrees(self.logits(states))):
             return "its layers do not all go through transformers' attention interface"
         self.model.set_attn_implementation(IMPLEMENTATION)
         self.bytes_per_node = states[0].nbytes + sum(table[0].nbytes for table in cache.tables.values())

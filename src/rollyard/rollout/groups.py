@@ -20,13 +20,17 @@ def derive_seed(*parts: object) -> int:
 
 
 async def play_groups(
-    player: Player, assignments: Sequence[Assignment], size: int, on_episode: Callable[[EpisodeRecord], None]
+    player: Player,
+    assignments: Sequence[Assignment],
+    size: int,
+    on_episode: Callable[[EpisodeRecord], None],
+    slots: anyio.Semaphore | None = None,
 ) -> list[list[EpisodeRecord]]:
     """Every episode goes at its own pace: none waits for another's turn or tool."""
-    slots = anyio.Semaphore(MOST_EPISODES_AT_ONCE)
+    places = slots or anyio.Semaphore(MOST_EPISODES_AT_ONCE)
 
     async def play(assignment: Assignment, member: int) -> EpisodeRecord:
-        async with slots:
+        async with places:
             record = await player.play(assignment, derive_seed(assignment.seed, assignment.task, member))
         on_episode(record)
         return record

@@ -43,5 +43,5 @@ class _Speaker:
             self.conversation.read(sample.tokens),
             sampled_tokens=len(sample.tokens),
             cut=sample.tokens[-1] not in stop,
-            trace=Trace(context, sample.tokens, sample.logprobs),
+            trace=Trace(context, sample.tokens, sample.logprobs, sample.versions),
         )

@@ -44,6 +44,6 @@ class FlatDecoder:
         ids = torch.tensor(rows, device=self._network.device)
         states, cohort.cache = self._network.flat_states(ids, cache=cohort.cache, use_cache=True)
         live = [row for row, stream in enumerate(cohort.streams) if not stream.done]
-        draw([cohort.streams[row] for row in live], self._network.logits(states[:, -1]), live)
+        draw([cohort.streams[row] for row in live], self._network.logits(states[:, -1]), live, self._network.version)
         if cohort.cache is None:  # a model that keeps no cache reads whole rows again, so they must stay equally long
             cohort.streams = [stream for stream in cohort.streams if not stream.done]

@@ -33,12 +33,17 @@ class LocalSampler:
             self._driver = asyncio.create_task(self._drive())
         return await self._waiting[stream]
 
+    async def give_way(self, seconds: float) -> None:
+        """For a trainer that shares the model: wait while there is sampling to do, for at most this long."""
+        if self._driver and not self._driver.done():
+            await asyncio.wait([self._driver], timeout=seconds)
+
     async def _drive(self) -> None:
         """Requests join and leave between forward passes, while no other thread is looking at the streams."""
         try:
             while streams := self._unfinished():
-                with anyio.move_on_after(self._timeout) as deadline:
-                    await self._worker.run(partial(self._decoder.advance, streams))
+                with anyio.CancelScope() as deadline:
+                    await self._worker.run(partial(self._advance, streams, asyncio.get_running_loop(), deadline))
                 if deadline.cancelled_caught:
                     raise RollyardError(
                         f"the sampler made no progress in {self._timeout:g} s, with {len(streams)} episodes waiting "
@@ -50,6 +55,11 @@ class LocalSampler:
                 if not future.done():
                     future.set_exception(error)
             self._waiting.clear()
+
+    def _advance(self, streams: Sequence[Stream], loop: asyncio.AbstractEventLoop, scope: anyio.CancelScope) -> None:
+        """The clock starts here, on the model's thread: waiting behind the trainer is not hanging."""
+        loop.call_soon_threadsafe(setattr, scope, "deadline", loop.time() + self._timeout)
+        self._decoder.advance(streams)
 
     def _unfinished(self) -> list[Stream]:
         for stream, future in list(self._waiting.items()):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -69,5 +69,6 @@ def _stored_turns(turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
             kept = len(os.path.commonprefix([previous, list(trace.context)]))  # noqa: RUF071 (these are no paths)
             logprobs = [round(logprob, 6) for logprob in trace.logprobs]
             row |= {"kept": kept, "added": trace.context[kept:], "sampled": trace.sampled, "logprobs": logprobs}
+            row["versions"] = [[version, len(list(same))] for version, same in groupby(trace.versions)]
             previous = [*trace.context, *trace.sampled]
         yield row

@@ -1,7 +1,7 @@
 """Where a run has got to, and getting back there.
 
-No generator's state needs saving. Every draw is seeded by the run's seed and the number of its group, so the count of
-groups is the whole random state, and the task order too.
+No generator's state needs saving. Every draw is seeded by the run's seed and the number of its group, so the numbers of
+the groups that have been used are the whole random state, and the task order too.
 """
 
 import logging
@@ -22,8 +22,12 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Progress:
     step: int = 0
+    version: int = 0
+    """The policy's: how many of the steps had a gradient."""
     groups: int = 0
-    """How many have been played."""
+    """How many have been begun."""
+    pending: list[int] = field(default_factory=list)
+    """The numbers of those among them that no step has used yet."""
     learned: bool = False
     """Whether any had signal."""
     tasks: list[int | None] = field(default_factory=list)
@@ -42,16 +46,15 @@ class Checkpointer:
         folder = self._folder
         if not (step := folder.rewind()):
             if folder.start.exists():
-                await self._trainer.restore(folder.start)
+                await self._trainer.restore(folder.start, 0)
             return Progress(tasks=list(tasks))
         log.info("Resuming from the checkpoint of step %d", step)
-        await self._trainer.restore(folder.checkpoints.path(step))
         saved = folder.checkpoints.progress(step)
+        await self._trainer.restore(folder.checkpoints.path(step), saved["version"])
         if saved["tasks"] != list(tasks):
             log.warning("The number of tasks has changed from %s to %s, and so has their order", saved["tasks"], tasks)
-        return Progress(
-            step, saved["groups"], saved["learned"], list(tasks), Stall(*saved["stall"]) if saved["stall"] else None
-        )
+        stall = Stall(*saved["stall"]) if saved["stall"] else None
+        return Progress(step, saved["version"], saved["groups"], saved["pending"], saved["learned"], list(tasks), stall)
 
     async def save(self, progress: Progress) -> None:
         """Unless there is one of this step already. Once begun, it is finished, even if the run is being stopped."""

@@ -13,9 +13,10 @@ from itertools import islice
 from rollyard.config import Settings
 from rollyard.errors import RollyardError
 from rollyard.outcomes import assign_fates
-from rollyard.records import EpisodeRecord, Lesson, TaskSet, Trainer, Update
-from rollyard.rollout.episode import Assignment, Player
-from rollyard.rollout.groups import play_groups, training_order
+from rollyard.records import EpisodeRecord, Lesson, TaskSet, Trainer
+from rollyard.rollout.episode import Player
+from rollyard.rollout.groups import training_order
+from rollyard.rollout.supply import Group, Supply
 from rollyard.store.runs import RunFolder
 from rollyard.training.checkpointing import Checkpointer, Progress
 from rollyard.training.evaluation import evaluate
@@ -55,46 +56,82 @@ class Training:
     async def _steps(self) -> Stall | None:
         settings = self.settings
         progress = self._progress = await self._checkpointer.restore([tasks.size for tasks, _ in self.mix])
-        order = islice(training_order(self.mix, settings.seed), progress.groups, None)
         stalls = StallDetector(settings.patience, learned=progress.learned)
         stall = progress.stall if progress.step == settings.max_steps else None  # with steps left, it gets another try
         await self._take_stock(progress, stall)
-        while progress.step < settings.max_steps and not stall:
-            step = progress.step + 1
-            groups = await self._step(step, list(islice(order, settings.groups_per_batch)))
-            stall = stalls.observe(groups) or (stalls.conclude() if step == settings.max_steps else None)
-            progress = self._progress = replace(
-                progress, step=step, groups=progress.groups + len(groups), learned=stalls.learned, stall=stall
-            )
-            await self._take_stock(progress, stall)
+        async with self._supply(progress) as supply:
+            while progress.step < settings.max_steps and not stall:
+                step = progress.step + 1
+                groups, version = await self._step(step, progress.version, supply)
+                stall = stalls.observe(groups) or (stalls.conclude() if step == settings.max_steps else None)
+                progress = self._progress = Progress(
+                    step, version, supply.begun, supply.pending, stalls.learned, progress.tasks, stall
+                )
+                await self._take_stock(progress, stall)
         return stall
 
-    async def _step(self, step: int, assignments: Sequence[Assignment]) -> list[list[EpisodeRecord]]:
+    async def _step(self, step: int, version: int, supply: Supply) -> tuple[list[Group], int]:
+        """Returns its groups, and the policy's version after it."""
         settings, started = self.settings, time.monotonic()
-        self.watcher.phase(f"Step {step}/{settings.max_steps}: playing", len(assignments) * settings.group_size)
-        groups = await play_groups(self.player, assignments, settings.group_size, self.watcher.episode)
-        groups = [assign_fates(group, remove_constant=settings.remove_constant_reward_groups) for group in groups]
+        self.watcher.phase(
+            f"Step {step}/{settings.max_steps}: playing", settings.groups_per_batch * settings.group_size
+        )
+        groups, stale = await self._gather(step, version, supply)
         episodes, played = [episode for group in groups for episode in group], time.monotonic()
 
         self.watcher.phase(f"Step {step}/{settings.max_steps}: updating")
-        update = await self._learn(episodes)
+        batch = [_lesson(episode) for episode in episodes if episode.fate == "trained" and episode.turns]
+        gap = await self._spot_check(batch, [*episodes, *supply.finished()], version)
+        update = await self.trainer.update(batch)
 
         self._progress = None
-        metrics = step_metrics(step, episodes, update, sampling=played - started, training=time.monotonic() - played)
-        self.folder.episodes.add(step, groups)
+        update = update if gap is None else replace(update, logprob_gap=gap)
+        metrics = step_metrics(
+            step, version, groups, stale, update, sampling=played - started, training=time.monotonic() - played
+        )
+        self.folder.episodes.add(step, [*groups, *stale])
         self.folder.add_metrics(metrics)
         self.folder.update(step=step)
         self.watcher.step(metrics)
         self.tracker.step(metrics)
-        return groups
+        return groups, version + (update.grad_norm is not None)
 
-    async def _learn(self, episodes: Sequence[EpisodeRecord]) -> Update:
-        batch = [_lesson(episode) for episode in episodes if episode.fate == "trained" and episode.turns]
-        if any(lesson.advantage or self.settings.kl_coefficient for lesson in batch):
-            return await self.trainer.update(batch)
-        # With no gradient, Adam's momentum alone would move the weights. The gap is still checked, on one group.
-        sample = [_lesson(episode) for episode in episodes if episode.turns][: self.settings.group_size]
-        return Update(logprob_gap=await self.trainer.logprob_gap(sample))
+    async def _gather(self, step: int, version: int, supply: Supply) -> tuple[list[Group], list[Group]]:
+        """A step's groups, with their fates, and the stale ones that turned up meanwhile."""
+        settings, groups, stale = self.settings, list[Group](), list[Group]()
+        wanted = size = settings.groups_per_batch
+        ahead = size * min(settings.max_staleness, settings.max_steps - step)
+        is_ending = settings.max_steps - step <= settings.max_staleness
+        while wanted > 0:
+            fresh, old = await supply.take(wanted, version=version, ahead=ahead, is_ending=is_ending)
+            groups += (assign_fates(group, remove_constant=settings.remove_constant_reward_groups) for group in fresh)
+            stale += ([replace(episode, fate="stale") for episode in group] for group in old)
+            with_signal = sum(any(episode.advantage for episode in group) for group in groups)
+            wanted = min(size - with_signal, size + settings.refill - len(groups))
+        return groups, stale
+
+    async def _spot_check(
+        self, batch: Sequence[Lesson], episodes: Sequence[EpisodeRecord], version: int
+    ) -> float | None:
+        """An update compares sampler and trainer on the current tokens that it computes. If it has none, this does."""
+
+        def is_current(lesson: Lesson) -> bool:
+            return any(version in trace.versions for trace in lesson.traces)
+
+        if any(is_current(lesson) for lesson in batch if lesson.advantage or self.settings.kl_coefficient):
+            return None
+        return await self.trainer.logprob_gap(list(islice(filter(is_current, map(_lesson, episodes)), 1)))
+
+    def _supply(self, progress: Progress) -> Supply:
+        return Supply(
+            self.player,
+            training_order(self.mix, self.settings.seed),
+            self.watcher.episode,
+            size=self.settings.group_size,
+            max_staleness=self.settings.max_staleness,
+            begun=progress.groups,
+            pending=progress.pending,
+        )
 
     async def _take_stock(self, progress: Progress, stall: Stall | None) -> None:
         """Checkpoint and evaluate, if either is due."""

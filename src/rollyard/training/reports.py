@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rollyard.records import EpisodeRecord, Missing, Report, ToolUse, Update
+from rollyard.rollout.supply import Group, staleness
 from rollyard.training.watcher import cause
 
 
@@ -40,8 +41,17 @@ def summarise(episodes: Sequence[EpisodeRecord], *, env: str | None = None, step
 
 
 def step_metrics(
-    step: int, episodes: Sequence[EpisodeRecord], update: Update, *, sampling: float, training: float
+    step: int,
+    version: int,
+    groups: Sequence[Group],
+    stale: Sequence[Group],
+    update: Update,
+    *,
+    sampling: float,
+    training: float,
 ) -> dict[str, Any]:
+    """Stale groups are only counted. They will be played again."""
+    episodes = [episode for group in groups for episode in group]
     turns = [turn for episode in episodes for turn in episode.turns]
     logprobs = [logprob for turn in turns if turn.trace for logprob in turn.trace.logprobs]
     by_env = {
@@ -54,7 +64,9 @@ def step_metrics(
         "training_seconds": training,
         **_summary(episodes),
         "envs": {env: _summary(its) for env, its in by_env.items()},
-        "fates": dict(Counter(episode.fate for episode in episodes)),
+        "fates": dict(Counter(episode.fate for group in (*groups, *stale) for episode in group)),
+        "version": version,
+        "staleness": fmean(staleness(group, version) for group in groups),
         "retries": sum(episode.retries for episode in episodes),
         "turns": len(turns),
         "sampled_tokens": len(logprobs),
