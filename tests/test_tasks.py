@@ -1,5 +1,6 @@
 import gzip
 import json
+from functools import partial
 
 import pyarrow
 import pyarrow.parquet
@@ -11,6 +12,7 @@ from rollyard.errors import InputError
 
 pytestmark = pytest.mark.anyio
 
+zipped = partial(gzip.compress, mtime=0)  # or the ids of the tests would change from second to second
 ROWS = [{"prompt": 'Say "a, b"; then\nstop.', "answer": "007"}, {"prompt": "Café?", "answer": "1,5"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'prompt,answer\n"Say ""a, b""; then\nstop.",007\nCafé?,"1,5"\n'
@@ -51,7 +53,7 @@ async def read(source, fields=("prompt", "answer"), **options):
 async def test_a_file_as_people_save_it_gives_the_same_tasks(tmp_path, name, text):
     path = tmp_path / "à dossier" / name
     path.parent.mkdir()
-    path.write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    path.write_bytes(zipped(text.encode()) if name.endswith(".gz") else text.encode())
     assert await read(path) == ROWS
 
 
@@ -87,8 +89,8 @@ async def test_a_table_for_a_world_needs_no_prompt(tmp_path):
         ("t.jsonl", "\n\n", "holds no tasks"),
         ("t.jsonl", LINES.encode("utf-16"), "not UTF-8"),
         ("t.jsonl.gz", LINES, "cannot be read"),
-        ("t.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),
-        ("t.jsonl.gz", gzip.compress(LINES.encode())[:10] + b"\xff" * 40, "cannot be read"),
+        ("t.jsonl.gz", zipped(LINES.encode())[:-12], "cannot be read"),
+        ("t.jsonl.gz", zipped(LINES.encode())[:10] + b"\xff" * 40, "cannot be read"),
         ("t.jsonl", None, "No such file"),
         ("t.json", '{"tasks": []}', "must hold a list"),
         ("t.json", '[\n{"prompt": "a"},\n]', "line 3: not valid JSON"),
