@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from folders import write
 from processes import ROLLYARD, Program, Server, openenv, openenv_server
 
-SESSIONS, STEPS, ROUNDS, LEASES, EPISODES = 32, 200, 5, 200, 512
+SESSIONS, STEPS, ROUNDS, LEASES, EPISODES = 32, 200, 11, 200, 512
 ECHO = """
 from rollyard import Environment, Limits, Step
 

@@ -96,7 +96,7 @@ async def _converse(socket: WebSocket, dialogue: Dialogue) -> None:
         while (message := await socket.receive())["type"] == "websocket.receive":
             if not (answer := await dialogue.answer(message.get("text") or message.get("bytes") or "")):
                 return
-            await socket.send_text(answer.decode())
+            await socket.send({"type": "websocket.send", "text": answer.decode()})
         raise WebSocketDisconnect
     finally:
         await dialogue.close()

@@ -40,7 +40,8 @@ class Dialogue:
             kind, data = request.get("type"), request.get("data") or {}
         except (ValueError, AttributeError, RecursionError):
             return error_frame("INVALID_JSON", 'a frame must be a JSON object, such as {"type": "reset", "data": {}}')
-        BROKER.set(self._local.training.toolbox.broker)  # over HTTP, each frame comes on a task of its own
+        if broker := self._local.training.toolbox.broker:
+            BROKER.set(broker)  # over HTTP, each frame comes on a task of its own
         try:
             return await self._dispatch(kind, data)
         except InputError as error:
@@ -101,10 +102,11 @@ class Dialogue:
     async def _step(self, action: Action) -> bytes:
         observation = await self._live().step(action.as_message(self._calls))
         self._calls += len(action.tool_calls or ())
-        self._state = State(self._state.episode_id, self._state.step_count + 1)
+        self._state.step_count += 1
         if observation.outcome or self._state.step_count >= self._turns:
             return await self._end(observation.messages, observation.outcome or "turn_limit")
-        return _observation(Seen(observation.messages))
+        # Most frames are this one, so it leaves out the fields that only a reset or an ending fills.
+        return frame("observation", {"observation": vars(observation), "reward": None, "done": False})
 
     async def _end(self, messages: list[Message], outcome: Outcome, cut: Message | None = None) -> bytes:
         verdict = await self._live().finish(outcome, cut)

@@ -91,7 +91,7 @@ class Seen:
     calls: list[Call] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass
 class State:
     episode_id: str | None = None
     step_count: int = 0
