@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +16,12 @@ from rollyard.config import Settings, validate
 from rollyard.control import results, run_index, runs
 from rollyard.control.names import checkpoint_name
 from rollyard.control.operation import Backend, Caller, threaded
+from rollyard.environment.environment import Environment
 from rollyard.environment.folder import read_manifest
 from rollyard.errors import InputError, NotFound, RollyardError
 from rollyard.planning import Job, in_version, system_prompt
 from rollyard.records import Report, Run
+from rollyard.store.runs import RunFolder
 from rollyard.training.watcher import Watcher
 
 log = logging.getLogger(__name__)
@@ -43,13 +46,10 @@ async def train(backend: Backend, job: Job, watcher: Watcher, *, detach: bool = 
         folder, lock = await threaded(runs.create)(backend, settings, prompt)
         with lock:
             try:
-                return await runner.execute(backend, folder, job.objects, watcher)
+                return await _in_foreground(backend, folder, job.objects, watcher)
             except InputError:
                 if not (folder.read().step or folder.read().evals):  # it never began, so there is nothing to keep
                     runs.discard(folder)
-                raise
-            except anyio.get_cancelled_exc_class():
-                _say_how_to_resume(folder.id)
                 raise
     if job.objects:
         raise InputError(
@@ -70,11 +70,7 @@ async def resume(backend: Backend, run: str, max_steps: int | None, watcher: Wat
     if isinstance(backend, Caller) and not detach:
         folder, lock = await threaded(runs.reopen)(backend, run, max_steps)
         with lock:
-            try:
-                return await runner.execute(backend, folder, {}, watcher)
-            except anyio.get_cancelled_exc_class():
-                _say_how_to_resume(folder.id)
-                raise
+            return await _in_foreground(backend, folder, {}, watcher)
     earlier = await backend.call(results.read_logs, run, tail=0)
     resumed = await backend.call(runs.resume_run, run, max_steps)
     return resumed if detach else await _attend(backend, resumed, earlier.offset, watcher)
@@ -93,6 +89,16 @@ async def evaluate(
 def _given(settings: Settings) -> dict[str, Any]:
     """Only what the user set, as some defaults depend on what the other side knows."""
     return settings.model_dump(mode="json", exclude_unset=True, exclude={"system_prompt_file"})
+
+
+async def _in_foreground(
+    caller: Caller, folder: RunFolder, objects: Mapping[int, Environment], watcher: Watcher
+) -> Run:
+    try:
+        return await runner.execute(caller, folder, objects, watcher)
+    except anyio.get_cancelled_exc_class():
+        _say_how_to_resume(folder.id)
+        raise
 
 
 async def _attend(backend: Backend, run: Run, offset: int, watcher: Watcher) -> Run:

@@ -1,7 +1,6 @@
 """The serving end of one session: a frame in, a frame out. `rollyard host` and every instance answer through it."""
 
 import json
-import logging
 import random
 import uuid
 from dataclasses import replace
@@ -17,8 +16,6 @@ from rollyard.hosting.wire import Action, Description, Finish, Reset, Seen, Stat
 from rollyard.outcomes import settle
 from rollyard.records import Message, Outcome
 from rollyard.sandbox.backends import BROKER
-
-log = logging.getLogger(__name__)
 
 
 class Dialogue:
