@@ -13,6 +13,7 @@ import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import fmean
 
 import machine
 import peer
@@ -41,6 +42,9 @@ def measure(workload, scratch, trl_settings):
         each: alone(peer.run_trl, workload, 2, scratch, prompts, each)
         for each in trl_settings or TRL_MICRO_BATCH[workload]
     }
+    # Rollyard runs before TRL and after it, so that a drift in the machine's speed favours neither.
+    again, _ = alone(workloads.steps, workload, scratch, rates, STEPS[workload])
+    ours = {key: (max if key in ("peak_gb", "logprob_gap") else fmean)([ours[key], again[key]]) for key in ours}
     result = {
         "rates": rates,
         "rollyard": ours,

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from pathlib import Path
 
 import psutil
 import torch
@@ -26,6 +27,10 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
             else "float32"
         )
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def is_intel() -> bool:
+    return sys.platform == "linux" and "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,7 +1,7 @@
 """Faster linear layers for frozen float32 weights on an x86 CPU, with or without LoRA.
 
-Torch sends float32 products to MKL, which on AMD processors is less than half as fast as the oneDNN that it also
-ships. And peft's layer makes three tensors the size of its output where one will do.
+Torch sends float32 products to MKL. On Intel's processors that is a fifth faster than the oneDNN that it also ships,
+but on AMD's less than half as fast. And peft's layer makes three tensors the size of its output where one will do.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,9 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
-from rollyard.model.hardware import free_memory
+from rollyard.model.hardware import free_memory, is_intel
 
+_MKL_IS_FASTER = torch.backends.mkl.is_available() and is_intel()
 _FEW_ROWS = 96
 _LOGITS_AT_ONCE = 7 << 20
 _HALF_ROUNDING = 2**-25
@@ -116,7 +117,9 @@ def _base(module: Any) -> Any:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, by the operator that torch.compile uses for it."""
+    """x @ weight.T + bias. The operator for oneDNN is the one that torch.compile uses."""
+    if _MKL_IS_FASTER:
+        return torch.nn.functional.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
