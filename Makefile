@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test setup lint
+.PHONY: demo test test-long setup lint
 
 demo: setup
 	$(BIN)/rollyard train examples/calculator
 
 test: setup
-	$(BIN)/pytest -m "not real_model" --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not real_model and not long" --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m real_model
+
+test-long: setup
+	$(BIN)/pytest -m long
 
 lint: setup
 	$(BIN)/ruff check

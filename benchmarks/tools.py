@@ -66,12 +66,12 @@ async def execution():
 
 
 class CallsOnce:
-    def speaker(self, tools, seed):
-        self.name = tools[0]["function"]["name"]
+    def speaker(self, seed):
         return self
 
-    async def reply(self, messages, **_):
-        return Turn(assistant_message("", None, [WrittenCall(self.name, "{}")] if len(messages) == 1 else []))
+    async def reply(self, ask, **_):
+        name = ask.tools[0]["function"]["name"]
+        return Turn(assistant_message("", None, [WrittenCall(name, "{}")] if len(ask.messages) == 1 else []))
 
 
 def blocking() -> None:

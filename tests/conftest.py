@@ -62,7 +62,7 @@ def server(tmp_path, venvs, monkeypatch):
 @pytest.fixture(autouse=True)
 def home(request, tmp_path, monkeypatch):
     monkeypatch.setenv("ROLLYARD_HOME", str(tmp_path / "home"))
-    if not request.node.get_closest_marker("real_model"):
+    if not {"real_model", "long"} & {mark.name for mark in request.node.iter_markers()}:
         monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as above, for the processes that a test starts
     for name in ("OPENAI_API_KEY", "ROLLYARD_URL", "ROLLYARD_TOKEN", "ROLLYARD_DATABASE_URL", "WANDB_API_KEY"):
         monkeypatch.delenv(name, raising=False)
@@ -110,7 +110,7 @@ def serve():
                 self.send_response(status)
                 self.send_header("Retry-After", "0")
                 self.end_headers()
-                self.wfile.write(json.dumps(body).encode())
+                self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
             def log_message(self, *_):
                 pass

@@ -52,7 +52,7 @@ def share_venvs(home, venvs):
 class Program:
     """A server that can be killed, and started again on the same port."""
 
-    health = "/health"
+    health, headers = "/health", None
 
     def __init__(self, *command, **options):
         self.port = free_port()
@@ -65,7 +65,7 @@ class Program:
         def answers():
             assert self.process.poll() is None
             with suppress(httpx.TransportError):
-                return httpx.get(self.url + self.health).is_success
+                return httpx.get(self.url + self.health, headers=self.headers).is_success
 
         eventually(answers, 90)
 

@@ -8,7 +8,7 @@ from rollyard.chat.calls import parse_hermes
 from rollyard.chat.replies import assistant_message
 from rollyard.client.backend import choose
 from rollyard.planning import plan
-from rollyard.records import Sample, Turn
+from rollyard.records import Sample, Turn, Usage
 from rollyard.rollout.episode import Assignment, Player
 
 
@@ -22,21 +22,20 @@ class Script:
     def __init__(self, *replies):
         self.replies = replies
 
-    def speaker(self, tools, seed):
-        self.tools = tools
-        return _Speaker(iter(self.replies))
+    def speaker(self, seed):
+        return _Speaker(self)
 
 
 class _Speaker:
-    def __init__(self, replies):
-        self.replies = replies
+    def __init__(self, script):
+        self.script, self.replies = script, iter(script.replies)
         self.calls = 0
 
-    async def reply(self, messages, *, tokens, max_tokens):
-        reply = next(self.replies)
+    async def reply(self, ask, *, tokens, max_tokens):
+        reply, messages, self.script.tools = next(self.replies), ask.messages, ask.tools
         text, calls = parse_hermes(reply(messages) if callable(reply) else reply, [])
         self.calls += len(calls)
-        return Turn(assistant_message(text, None, calls, first_id=self.calls - len(calls)), sampled_tokens=1)
+        return Turn(assistant_message(text, None, calls, first_id=self.calls - len(calls)), Usage(sampled_tokens=1))
 
 
 class ScriptedSampler:

@@ -13,6 +13,7 @@ from rollyard.chat.encoding import Encoder
 from rollyard.chat.template import Template
 from rollyard.chat.written import write_call
 from rollyard.errors import InputError, Unavailable
+from rollyard.records import Ask
 
 TOOLS = [
     {
@@ -36,14 +37,15 @@ class Chat:
     def __init__(self, template, eos="<|im_end|>", tools=TOOLS, **options):
         self.tokenizer = tiny.tokenizer(template, eos)
         self.template = Template(self.tokenizer, **options)
-        self.conversation = Conversation(self.template, tools)
+        self.conversation = Conversation(self.template)
+        self.tools = tools
         self.messages = list(ASK)
 
     def ids(self, *pieces):
         return [token for piece in pieces for token in self.tokenizer.encode(piece, add_special_tokens=False)]
 
     def context(self):
-        return self.conversation.context(self.messages)
+        return self.conversation.context(Ask(self.messages, self.tools))
 
     def text(self):
         return self.tokenizer.decode(self.context())
@@ -244,7 +246,7 @@ def test_the_real_tokenizer_gives_ordinary_text_its_ordinary_ids():
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     messages = [{"role": "user", "content": "  Is 1234 < 56?\n\n— naïve 🙂 <b>"}]
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert Conversation(Template(tokenizer), []).context(messages) == expected
+    assert Conversation(Template(tokenizer)).context(Ask(messages)) == expected
 
 
 @pytest.mark.parametrize("syntax", PARSERS)

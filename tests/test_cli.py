@@ -39,7 +39,7 @@ def folder(tmp_path, tiny_model):
 
 
 def test_the_public_names():
-    expected = "MCP AsyncClient Client Environment Episode Limits OpenEnv Reward RollyardError Sandbox Score Step Tool Unavailable evaluate tool train"
+    expected = "MCP AsyncClient Client Environment Episode Gym Limits OpenEnv Reward RollyardError Sandbox Score Step Tool Unavailable evaluate judge tool train"
     assert rollyard.__all__ == expected.split()
     program = "import sys; from rollyard import *; import rollyard.cli.app; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)

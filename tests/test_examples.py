@@ -6,14 +6,21 @@ import subprocess
 import sys
 import textwrap
 from functools import partial
+from itertools import product
 from pathlib import Path
 
+import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from programs import FILESYSTEM_SERVER, need
+from rollyard.examples.calculator import environment as calculator
 from scripted import Script, Table, call, results
+from test_serve import Serving
 
 from rollyard import Client
 from rollyard.concurrency import gather
+from rollyard.environment.messages import checked_messages
+from rollyard.tools.functions import function_operation
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -26,6 +33,31 @@ def test_the_demo_teaches_a_real_model_to_use_the_calculator():
     assert all(report["episodes"] >= 64 for report in run["evals"])
     assert after >= max(0.9, before + 0.3)
     assert all(step["logprob_gap"] < 1e-3 for step in Client().metrics(run["id"]))
+
+    with Serving(run["id"]) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="secret") as client:
+        questions = {"Multiply 4821 by 377.": "1817517", "Subtract 218 from 9001.": "8783"}
+        for stream, (question, answer) in product((False, True), questions.items()):
+            assert served_answer(client, run["id"], question, stream) == answer
+
+
+def served_answer(client, model, question, stream):
+    """Through one round of the tool."""
+    tools = [function_operation(calculator.calc, "calc").schema]
+    messages = [*checked_messages(calculator.EXAMPLES, "examples"), {"role": "user", "content": question}]
+
+    def ask():
+        request = {"model": model, "messages": messages, "tools": tools, "temperature": 0}
+        if not stream:
+            return client.chat.completions.create(**request).choices[0].message
+        state = ChatCompletionStreamState()
+        for chunk in client.chat.completions.create(**request, stream=True):
+            state.handle_chunk(chunk)
+        return state.get_final_completion().choices[0].message
+
+    [made] = (reply := ask()).tool_calls
+    result = calculator.calc(**json.loads(made.function.arguments))
+    messages += [reply, {"role": "tool", "tool_call_id": made.id, "content": result}]
+    return ask().content
 
 
 def test_the_calculators_held_out_tasks_are_held_out():

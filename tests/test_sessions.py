@@ -20,10 +20,10 @@ class Cut:
     def __init__(self, text):
         self.text = text
 
-    def speaker(self, tools, seed):
+    def speaker(self, seed):
         return self
 
-    async def reply(self, messages, **_):
+    async def reply(self, ask, **_):
         return Turn({"role": "assistant", "content": self.text}, cut=True)
 
 

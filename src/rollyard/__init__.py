@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from rollyard.client.asynchronous import AsyncClient
     from rollyard.client.blocking import Client
     from rollyard.environment.environment import Environment
+    from rollyard.environment.gym import Gym
+    from rollyard.environment.judge import judge
     from rollyard.environment.openenv import OpenEnv
     from rollyard.environment.rewards import Reward
     from rollyard.errors import RollyardError, Unavailable
@@ -23,6 +25,7 @@ __all__ = [
     "Client",
     "Environment",
     "Episode",
+    "Gym",
     "Limits",
     "OpenEnv",
     "Reward",
@@ -33,6 +36,7 @@ __all__ = [
     "Tool",
     "Unavailable",
     "evaluate",
+    "judge",
     "tool",
     "train",
 ]
@@ -43,6 +47,8 @@ _HOMES = {
     "client.asynchronous": ("AsyncClient",),
     "client.blocking": ("Client",),
     "environment.environment": ("Environment",),
+    "environment.gym": ("Gym",),
+    "environment.judge": ("judge",),
     "environment.openenv": ("OpenEnv",),
     "environment.rewards": ("Reward",),
     "errors": ("RollyardError", "Unavailable"),

@@ -57,6 +57,8 @@ class Sampling(Table):
     """Variables for the chat template, such as enable_thinking = false."""
     tool_format: ToolFormat = "auto"
     """How tool calls are written. "auto" reads it from the chat template."""
+    url: Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")] | None = None
+    """A vLLM server that samples for training. Its key, if it has one, comes from VLLM_API_KEY."""
 
     @model_validator(mode="before")
     @classmethod
@@ -133,11 +135,26 @@ class Wandb(Table):
     """Default: the run's name, or its id."""
 
 
+class Cluster(Table):
+    address: str | None = None
+    """A Ray cluster to train on: "local" starts a private one, and "auto" or host:port joins one."""
+    rollout_workers: Count = 1
+    """Processes that play episodes."""
+    samplers: Count = 1
+    """Copies of the model that sample. Each takes a GPU, if the cluster has any."""
+    trainers: Count = 1
+    """Processes that share each update. Each takes a GPU, if the cluster has any."""
+    shard: bool = False
+    """Deal the model's layers among the trainers (FSDP2), for one that does not fit a device."""
+
+
 class Timeouts(Table):
     environment: Seconds = 300
     """Seconds that one call to a world, a constraint or a reward may take, and that an OpenEnv server may be down."""
     sampler: Seconds = 600
     """Seconds that the sampler may go without progress."""
+    cluster: Seconds = 900
+    """Seconds that a cluster may take to start one of a run's processes, or to replace it."""
 
 
 class PlaySettings(Table):
@@ -204,6 +221,8 @@ class Settings(PlaySettings):
     """What a run can be resumed from."""
     wandb: Wandb = Wandb.model_construct()
     """Tracking with Weights & Biases."""
+    cluster: Cluster = Cluster.model_construct()
+    """Training on several processes or machines."""
 
     @field_validator("name")
     @classmethod
@@ -232,6 +251,12 @@ class Settings(PlaySettings):
             raise InputError(
                 "group_size must be at least 2 for training: an episode is judged against the rest of its group"
             )
+        if self.sampling.url and not self.lora_rank:
+            raise InputError("sampling.url needs a lora_rank above 0: vLLM is sent adapters, not whole models")
+        if not self.cluster.address and self.cluster.model_dump() != Cluster().model_dump():
+            raise InputError('[cluster] needs an address: "local" starts a Ray on this machine')
+        if (self.cluster.address or "").startswith("ray://"):
+            raise InputError('cluster.address: Ray Client is not supported; train on one of its nodes, with "auto"')
 
     def as_values(self) -> dict[str, Any]:
         """Every key with its value; but of [eval] only those given, since giving one asks for an evaluation."""

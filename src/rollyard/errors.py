@@ -51,6 +51,10 @@ class Unavailable(RollyardError):
     code, status = "unavailable", 503
 
 
+class TrainerLost(RollyardError):
+    """A trainer's process has died, and with it all that came after the last checkpoint. Another takes its place."""
+
+
 BY_CODE = {
     kind.code: kind
     for kind in (RollyardError, InputError, NotFound, TooLarge, Unauthorized, Forbidden, Conflict, Unavailable)

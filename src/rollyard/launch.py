@@ -5,60 +5,72 @@ Everything that can be wrong with the input is found here before torch is import
 
 import logging
 import os
+import socket
+from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import Any
 
-import anyio
-
-from rollyard.concurrency import Worker
-from rollyard.config import EnvRef, Settings
+from rollyard import assembly
+from rollyard.cluster.connection import connected
+from rollyard.config import Settings
 from rollyard.control.operation import Backend, Caller
 from rollyard.errors import InputError, secret
-from rollyard.opener import Opened, Opener
+from rollyard.opener import Opened, Opener, open_all
 from rollyard.planning import Job, system_prompt
-from rollyard.records import EpisodeRecord, Policy, Report, Trainer
+from rollyard.records import EpisodeRecord, Policy, Report, Sampler, TaskSet, Trainer
 from rollyard.rollout.episode import Assignment, Player
 from rollyard.store.runs import RunFolder
 from rollyard.tools.toolbox import check_names
 from rollyard.training import evaluation
-from rollyard.training.loop import Training
+from rollyard.training.loop import Parts, Training
+from rollyard.training.publishing import publisher, to_vllm
 from rollyard.training.stalls import Stall
 from rollyard.training.tracking import Tracker
 from rollyard.training.watcher import Watcher
 
-if TYPE_CHECKING:
-    from rollyard.model.loading import Loaded
-    from rollyard.sampling.sampler import LocalSampler
-
 log = logging.getLogger(__name__)
 
 
-async def train(job: Job, backend: Backend, folder: RunFolder, watcher: Watcher) -> Stall | None:
+async def train(job: Job, caller: Caller, folder: RunFolder, watcher: Watcher) -> Stall | None:
     settings = job.settings
     async with AsyncExitStack() as stack:
-        opener = Opener(settings, backend, stack, holder=f"run {folder.id}")
-        opened = [await opener.open(ref, job.objects.get(index)) for index, ref in enumerate(settings.env)]
-        # In a mix, a name need only mean something to one of the environments.
-        check_names(settings.tools, {name for each in opened for name in each.tool_names})
-        held_out = [each.held_out for each in opened if each.held_out]
-        if settings.eval.env:
-            opener = Opener(settings.model_copy(update={"num_tasks": None}), backend, stack, holder=f"run {folder.id}")
-            others = [await opener.open(EnvRef(id=id)) for id in settings.eval.env]
-            held_out = [other.held_out or other.training for other in others]
-        asked = [key for key in sorted(settings.eval.model_fields_set) if getattr(settings.eval, key)]
-        if asked and not held_out:
-            raise InputError(
-                f"eval.{asked[0]} is set, but there is nothing to evaluate on: add eval_tasks, or set eval.env"
-            )
+        parts: Parts[Any]
+        if address := settings.cluster.address:
+            watcher.phase("Starting on the cluster")
+            await stack.enter_async_context(connected(address))
+            from rollyard.cluster.placement import place
 
-        watcher.phase(f"Loading {settings.model}")
-        policy, trainer = await _trainable(settings, stack)
+            parts = await place(settings, caller, folder, stack)
+        else:
+            parts = await _in_this_process(job, caller, folder, watcher, stack)
         log.info("Run %s, in %s", folder.id, folder.path)
         tracker = Tracker(settings, folder)
         stack.push_async_exit(lambda kind, *_: tracker.close(failed=bool(kind and issubclass(kind, Exception))))
-        mix = [(each.training, ref.weight) for each, ref in zip(opened, settings.env, strict=True)]
-        player = Player(policy, settings.rewards, system_prompt(settings))
-        return await Training(settings, mix, held_out, player, trainer, folder, watcher, tracker).run()
+        return await Training[Any](settings, parts, folder, watcher, tracker).run()
+
+
+async def _in_this_process(
+    job: Job, caller: Caller, folder: RunFolder, watcher: Watcher, stack: AsyncExitStack
+) -> Parts[TaskSet]:
+    settings = job.settings
+    training, held_out = await open_all(settings, job.objects, caller, stack, holder=f"run {folder.id}")
+    watcher.phase(f"Loading {settings.model}")
+    network, manners = await assembly.load(settings, stack, trainable=True)
+    from rollyard.learning.trainer import LocalTrainer
+
+    def parts(sampler: Sampler, trainer: Trainer) -> Parts[TaskSet]:
+        player = Player(assembly.token_policy(manners, sampler, settings), settings.rewards, system_prompt(settings))
+        return Parts(training, held_out, player, trainer)
+
+    if not settings.sampling.url:
+        sampler = assembly.local_sampler(network, settings)
+        return parts(sampler, LocalTrainer(network, settings, manners.tokenizer, sampler.give_way))
+    vllm, trainer = (
+        assembly.vllm_sampler(settings, stack, is_publisher=True),
+        LocalTrainer(network, settings, manners.tokenizer),
+    )
+    return replace(parts(vllm, trainer), publish=publisher(trainer, to_vllm(vllm, folder, settings, stack)))
 
 
 async def evaluate(
@@ -71,10 +83,23 @@ async def evaluate(
             policy = _remote(settings, base_url, api_key_env, stack)
         else:
             watcher.phase(f"Loading {settings.model}")
-            policy, _ = _local(await _load(settings, stack, trainable=False), settings)
+            network, manners = await assembly.load(settings, stack, trainable=False)
+            policy = assembly.token_policy(manners, assembly.local_sampler(network, settings), settings)
         player = Player(policy, settings.rewards, prompt)
         report, _ = await evaluation.evaluate(player, opened.held_out or opened.training, settings, watcher)
         return report
+
+
+async def serve(
+    settings: Settings, name: str, key: str | None, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
+    from rollyard.served import Served
+
+    async with AsyncExitStack() as stack:
+        network, manners = await assembly.load(settings, stack, trainable=False)
+        served = Served(name, assembly.token_policy(manners, assembly.local_sampler(network, settings), settings), key)
+        on_ready()
+        await served.serve(listener)
 
 
 async def play(job: Job, backend: Backend, policy: Policy, task: int) -> EpisodeRecord:
@@ -104,45 +129,3 @@ def _remote(settings: Settings, base_url: str, api_key_env: str | None, stack: A
     policy = ApiPolicy(base_url, settings.model, settings.sampling, api_key=key, timeout=settings.timeouts.sampler)
     stack.push_async_callback(policy.aclose)
     return policy
-
-
-async def _load(settings: Settings, stack: AsyncExitStack, *, trainable: bool) -> "Loaded":
-    worker = Worker(grace=20)
-
-    def load() -> "Loaded":
-        from rollyard.model import loading
-
-        return loading.load(settings, worker, trainable=trainable)
-
-    async def release() -> None:
-        # A process that exits while a thread is inside torch aborts.
-        with anyio.move_on_after(10, shield=True):
-            await worker.run(lambda: None)
-        worker.close()
-
-    stack.push_async_callback(release)
-    return await worker.run(load)
-
-
-def _local(loaded: "Loaded", settings: Settings) -> tuple[Policy, "LocalSampler"]:
-    from rollyard.chat.template import Template
-    from rollyard.rollout.token_policy import TokenPolicy
-    from rollyard.sampling.flat_decoder import FlatDecoder
-    from rollyard.sampling.sampler import LocalSampler
-    from rollyard.sampling.tree_decoder import TreeDecoder
-
-    network, sampling = loaded.network, settings.sampling
-    template = Template(
-        loaded.tokenizer, stop=loaded.stop, tool_format=sampling.tool_format, variables=sampling.template
-    )
-    decoder = FlatDecoder(network) if network.why_flat else TreeDecoder(network)
-    sampler = LocalSampler(decoder, network.worker, timeout=settings.timeouts.sampler)
-    return TokenPolicy(template, sampler, sampling, loaded.context_length), sampler
-
-
-async def _trainable(settings: Settings, stack: AsyncExitStack) -> tuple[Policy, Trainer]:
-    loaded = await _load(settings, stack, trainable=True)
-    from rollyard.learning.trainer import LocalTrainer
-
-    policy, sampler = _local(loaded, settings)
-    return policy, LocalTrainer(loaded.network, settings, loaded.tokenizer, sampler.give_way)

@@ -1,10 +1,11 @@
 """From an environment's id to its tasks, wherever it runs: in this process, behind leases, or on somebody's server."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rollyard.config import EnvRef, Settings
 from rollyard.control import versions
@@ -18,6 +19,9 @@ from rollyard.errors import InputError, NotFound, RollyardError, Unavailable
 from rollyard.hosting.opening import Local, open_environment, open_folder
 from rollyard.hosting.remote import RemoteTaskSet, describe
 from rollyard.hosting.wire import Description, Line
+from rollyard.records import TaskSet
+from rollyard.tools.operation import Share
+from rollyard.tools.toolbox import check_names
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,19 @@ class Opened:
 
 class Opener:
     def __init__(
-        self, settings: Settings, backend: Backend, stack: AsyncExitStack, *, holder: str | None = None
+        self,
+        settings: Settings,
+        backend: Backend,
+        stack: AsyncExitStack,
+        *,
+        holder: str | None = None,
+        share: Share | None = None,
     ) -> None:
         self._settings = settings
         self._backend = backend
         self._stack = stack
         self._holder = holder
+        self._share = share
         self._names: list[str] = []
 
     async def open(self, ref: EnvRef, given: Environment | None = None) -> Opened:
@@ -52,11 +63,11 @@ class Opener:
 
     async def _open(self, ref: EnvRef, given: Environment | None) -> Opened | Local:
         if given:
-            return await open_environment(ref.id, given, self._settings, self._stack)
+            return await open_environment(ref.id, given, self._settings, self._stack, self._share)
         if "://" in ref.id:
             return await self._open_url(ref)
         if not (wanted := as_version(ref.id)):
-            return await open_folder(Path(ref.id), ref.args, self._settings, self._stack)
+            return await open_folder(Path(ref.id), ref.args, self._settings, self._stack, self._share)
         try:
             version = await self._backend.call(versions.get_version, *wanted)
         except NotFound as error:
@@ -74,7 +85,7 @@ class Opener:
         door = Door(server, self._settings.timeouts.environment)
         if not (description := await describe(door.line())):
             environment = Environment(lambda index: {"reset": ref.args}, world=server)
-            return await open_environment(ref.id, environment, self._settings, self._stack)
+            return await open_environment(ref.id, environment, self._settings, self._stack, self._share)
         if ref.args or self._settings.tools:
             raise InputError(
                 f"{ref.id} has built its environment already: give args and [tools] to `rollyard host` there"
@@ -87,3 +98,24 @@ class Opener:
             None if description.eval_tasks == 0 else replace(training, size=description.eval_tasks, held_out=True)
         )
         return Opened(training, held_out, description.tool_names)
+
+
+async def open_all(
+    settings: Settings, objects: Mapping[int, Environment], backend: Backend, stack: AsyncExitStack, **options: Any
+) -> tuple[list[TaskSet], list[TaskSet]]:
+    """What a run trains on, and what it is evaluated on. `options` are the `Opener`'s."""
+    opener = Opener(settings, backend, stack, **options)
+    opened = [await opener.open(ref, objects.get(index)) for index, ref in enumerate(settings.env)]
+    # In a mix, a name need only mean something to one of the environments.
+    check_names(settings.tools, {name for each in opened for name in each.tool_names})
+    held_out: list[TaskSet] = [each.held_out for each in opened if each.held_out]
+    if settings.eval.env:
+        opener = Opener(settings.model_copy(update={"num_tasks": None}), backend, stack, **options)
+        others = [await opener.open(EnvRef(id=id)) for id in settings.eval.env]
+        held_out = [other.held_out or other.training for other in others]
+    asked = [key for key in sorted(settings.eval.model_fields_set) if getattr(settings.eval, key)]
+    if asked and not held_out:
+        raise InputError(
+            f"eval.{asked[0]} is set, but there is nothing to evaluate on: add eval_tasks, or set eval.env"
+        )
+    return [each.training for each in opened], held_out

@@ -125,6 +125,27 @@ class Episode(Protocol):
 
 
 @dataclass(frozen=True)
+class Ask:
+    """What the policy is to answer. Only an agent, or a served model's client, sets more than the first two."""
+
+    messages: list[Message]
+    tools: list[ToolSchema] = field(default_factory=list)
+    max_tokens: int | None = None
+    stop: list[str] = field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool: str | None = None
+    """The one that is required, if not just any."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    sampled_tokens: int = 0
+    is_capped: bool = False
+    """Whether the reply met the `max_tokens` that was asked for. Unlike a limit, that ends no episode."""
+
+
+@dataclass(frozen=True)
 class Opening:
     """How an episode starts."""
 
@@ -133,6 +154,7 @@ class Opening:
     limits: Limits = Limits()
     preamble: int = 0
     """How many of the messages are the system prompt and the examples."""
+    ask: Ask | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +163,8 @@ class Observation:
 
     messages: list[Message]
     outcome: Outcome | None = None
+    ask: Ask | None = None
+    """An agent's next request. Without one, the policy answers all the messages so far."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +199,7 @@ class Session(Protocol):
     async def reset(self, task: int, seed: int, system_prompt: str | None = None) -> Opening:
         """Start a task. The same seed gives the same world. A system prompt replaces the environment's own."""
 
-    async def step(self, reply: Message) -> Observation:
+    async def step(self, reply: Message, usage: Usage | None = None) -> Observation:
         """Act on one assistant message, with all its calls."""
 
     async def finish(self, outcome: Outcome, cut: Message | None = None) -> Verdict:
@@ -185,8 +209,8 @@ class Session(Protocol):
         """Let go of everything. It comes last, however the episode ended."""
 
 
-class TaskSet(Protocol):
-    """An environment's training tasks, or its held-out ones."""
+class TaskList(Protocol):
+    """An environment's training tasks, or its held-out ones, as far as choosing among them goes."""
 
     @property
     def name(self) -> str:
@@ -196,6 +220,8 @@ class TaskSet(Protocol):
     def size(self) -> int | None:
         """The number of tasks, or None for an endless supply."""
 
+
+class TaskSet(TaskList, Protocol):
     def session(self) -> Session:
         """A new session, not yet reset."""
 
@@ -242,7 +268,7 @@ class Turn:
     """One reply. `cut` says that it ran out of tokens. Only a policy with a `Sampler` gives a trace."""
 
     message: Message
-    sampled_tokens: int = 0
+    usage: Usage = Usage()
     cut: bool = False
     trace: Trace | None = None
 
@@ -257,12 +283,12 @@ class NoRoom:
 class Speaker(Protocol):
     """The policy's side of one episode."""
 
-    async def reply(self, messages: Sequence[Message], *, tokens: int, max_tokens: int | None) -> Turn | NoRoom:
+    async def reply(self, ask: Ask, *, tokens: int, max_tokens: int | None) -> Turn | NoRoom:
         """Write at most `max_tokens`, in a context of at most `tokens`."""
 
 
 class Policy(Protocol):
-    def speaker(self, tools: Sequence[ToolSchema], seed: int) -> Speaker: ...
+    def speaker(self, seed: int) -> Speaker: ...
 
 
 # Results
@@ -323,6 +349,9 @@ class Trainer(Protocol):
 
     async def save(self, folder: Path) -> None:
         """Write the adapter, or the whole model if every weight is trained, and the optimiser's state."""
+
+    async def export(self, folder: Path) -> int:
+        """Write the weights alone, for samplers that have copies of their own. Returns their version."""
 
     async def restore(self, folder: Path, version: int) -> None:
         """Take on what `save` wrote: the weights, and the optimiser's state if it is there."""

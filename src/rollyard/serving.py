@@ -1,7 +1,8 @@
-"""Running an HTTP server, for `host` and `server` alike."""
+"""Running an HTTP server."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import anyio
 import uvicorn
@@ -23,6 +24,13 @@ def listen(host: str, port: int) -> tuple[socket.socket, str]:
     return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are the program's to handle: this may be only a small part of it."""
+        yield
+
+
 async def serve(app: ASGIApp, listener: socket.socket, *, longest_frame: int = 0) -> None:
     """Until cancelled."""
     config = uvicorn.Config(
@@ -38,7 +46,7 @@ async def serve(app: ASGIApp, listener: socket.socket, *, longest_frame: int = 0
         timeout_keep_alive=75,
         timeout_graceful_shutdown=2,
     )
-    server = uvicorn.Server(config)
+    server = _Server(config)
 
     async def run() -> None:
         with anyio.CancelScope(shield=True):

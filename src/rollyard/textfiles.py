@@ -1,6 +1,8 @@
 """Finding and reading the files that users name, with errors that name the file and the line."""
 
 import inspect
+import json
+import re
 import tomllib
 import traceback
 import zlib
@@ -12,6 +14,7 @@ from typing import Any
 from rollyard.errors import InputError
 
 ENCODING = "utf-8-sig"
+_OBJECT = re.compile(r'\{\s*["}]')
 
 
 @contextmanager
@@ -44,3 +47,14 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}") from None
+
+
+def last_json_object(text: str) -> dict[str, Any] | None:
+    """Among other output. One that is inside another does not count."""
+    text, found, at = text[-(1 << 18) :], None, 0
+    while start := _OBJECT.search(text, at):
+        try:
+            found, at = json.JSONDecoder().raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            at = max(start.end(), getattr(error, "pos", len(text)))
+    return found

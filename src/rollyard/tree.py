@@ -5,6 +5,7 @@ for each, and the trainer one row of activations.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 ROOT = -1
@@ -57,7 +58,7 @@ def pack(units: Sequence[Sequence[Sequence[int]]], budget: int) -> Iterator[tupl
     repeats only the prefix common to its two sides. A unit that is over the budget alone makes a tree of its own.
     """
     tree, members = TokenTree(), list[int]()
-    for index in sorted(range(len(units)), key=lambda index: [list(tokens) for tokens in units[index]]):
+    for index in _by_kinship(units):
         before = len(tree)
         _insert_all(tree, units[index])
         # A unit that holds all that came before it, as a later turn does, would be no smaller alone.
@@ -71,6 +72,20 @@ def pack(units: Sequence[Sequence[Sequence[int]]], budget: int) -> Iterator[tupl
         members.append(index)
     if members:
         yield members, len(tree)
+
+
+def deal(units: Sequence[Sequence[Sequence[int]]], hands: int) -> list[list[int]]:
+    """Cut the units into shares that hold about equally many nodes, with relatives together. Some may be empty."""
+    tree, order = TokenTree(), _by_kinship(units)
+    ends = [0, *(len(_insert_all(tree, units[index])) for index in order)]
+    shares: list[list[int]] = [[] for _ in range(hands)]
+    for index, (start, end) in zip(order, pairwise(ends), strict=True):
+        shares[min(hands - 1, (start + end) * hands // (2 * len(tree)))].append(index)
+    return shares
+
+
+def _by_kinship(units: Sequence[Sequence[Sequence[int]]]) -> list[int]:
+    return sorted(range(len(units)), key=lambda index: [list(tokens) for tokens in units[index]])
 
 
 def _insert_all(tree: TokenTree, sequences: Iterable[Sequence[int]]) -> TokenTree:

@@ -58,8 +58,8 @@ class Peer:
         self._slots = anyio.Semaphore(most_at_once)
         self.has_answered = False
 
-    async def post(self, path: str, body: Any) -> Any:
-        """`path` is below the peer's URL, or is empty."""
+    async def post(self, path: str, body: Any, *, is_json: bool = True) -> Any:
+        """`path` is below the peer's URL, or is empty. `is_json` is about the answer."""
         url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{path}") if path else self._url
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(_Transient),
@@ -68,12 +68,12 @@ class Peer:
             reraise=True,
         )
         async with self._slots:
-            return await retrying(self._post, url, body)
+            return await retrying(self._post, url, body, is_json)
 
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _post(self, url: httpx.URL, body: Any) -> Any:
+    async def _post(self, url: httpx.URL, body: Any, is_json: bool) -> Any:
         shown = url.copy_with(userinfo=b"", query=None)
         try:
             response = await self._http.post(url, json=body)
@@ -86,7 +86,7 @@ class Peer:
         if not response.is_success:
             raise Refused(fault, response.status_code)
         try:
-            return response.json()
+            return response.json() if is_json else response.text
         except ValueError:
             raise _Transient(f"{fault}, which is not JSON") from None
 

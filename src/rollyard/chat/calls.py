@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import pydantic_core
+
 from rollyard.records import ToolSchema
 
 THINK, END_THINK = "<think>", "</think>"
@@ -84,6 +86,14 @@ def parse_llama3_json(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list
 
 
 PARSERS: dict[str, Parser] = {"hermes": parse_hermes, "qwen3_xml": parse_qwen3_xml, "llama3_json": parse_llama3_json}
+
+
+def as_object(arguments: str) -> dict[str, Any]:
+    """A call's arguments, or none if they are malformed."""
+    try:
+        return {**pydantic_core.from_json(json.dumps(_JSON.decode(arguments)))}  # which refuses deep nesting
+    except (ValueError, TypeError, RecursionError):
+        return {}
 
 
 def _decode(text: str, start: int) -> tuple[Any, int]:

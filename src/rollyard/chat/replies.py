@@ -1,8 +1,11 @@
 """The one shape of an assistant message, whoever wrote it."""
 
-from collections.abc import Sequence
+import json
+import operator
+from collections.abc import Hashable, Sequence
+from itertools import takewhile
 
-from rollyard.chat.calls import WrittenCall
+from rollyard.chat.calls import WrittenCall, as_object
 from rollyard.records import Message
 
 
@@ -20,3 +23,14 @@ def assistant_message(
             for index, call in enumerate(calls)
         ]
     return message
+
+
+def fingerprint(message: Message) -> Hashable:
+    """What a client leaves as it was when it sends a message back, however it has stored it in between."""
+    text, functions = message.get("content") or "", (call["function"] for call in message.get("tool_calls", ()))
+    calls = tuple((each["name"], json.dumps(as_object(each["arguments"]), sort_keys=True)) for each in functions)
+    return message["role"], text.strip() if message["role"] == "assistant" else text, calls
+
+
+def shared_length(one: Sequence[Hashable], other: Sequence[Hashable]) -> int:
+    return sum(takewhile(bool, map(operator.eq, one, other)))

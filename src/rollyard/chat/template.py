@@ -1,15 +1,15 @@
 """A model's chat template, and what trying it shows about how the model ends turns, reasons and calls tools."""
 
-import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError
 
-from rollyard.chat.calls import END_THINK, PARSERS, THINK, WrittenCall
+from rollyard.chat.calls import CALL, END_THINK, PARSERS, THINK, WrittenCall, as_object
 from rollyard.chat.encoding import MARK, Encoder
-from rollyard.chat.written import fold_system, write_out
+from rollyard.chat.written import fold_system, write_call, write_out
 from rollyard.config import ToolFormat
 from rollyard.errors import InputError, Unavailable
 from rollyard.records import Message, ToolSchema
@@ -78,13 +78,20 @@ class Template:
             roles = ", ".join(message["role"] for message in messages)
             raise Unavailable(f"the model's chat template refuses this conversation ({roles}): {error}") from None
 
+    def begin_call(self, name: str | None) -> str:
+        """The start of a call, up to its tool's name or, given that, up to its arguments."""
+        call = write_call(self.syntax, "\0", {})
+        call = call.replace(f"{CALL}{{", f"{CALL}\n{{") if not self.writes_out else call
+        before, _, after = call.replace("\\u0000", "\0").partition("\0")
+        return before + self.encoder.defuse(name) + re.split(r" \{\}|</function>", after)[0] if name else before
+
     def _prepare(self, message: Message) -> Message:
         """From OpenAI's shape to the one that templates take: arguments as a dict, and content always a string."""
         message = {key: value for key, value in message.items() if value is not None and value != []}
         message.setdefault("content", "")
         if "tool_calls" in message:
             message["tool_calls"] = [
-                call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+                call | {"function": call["function"] | {"arguments": as_object(call["function"]["arguments"])}}
                 for call in message["tool_calls"]
             ]
         if "reasoning_content" in message and not self._has_reasoning:

@@ -10,7 +10,7 @@ from importlib.metadata import version
 import pydantic
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from rollyard.cli import build, environments, runs, serving, tokens, training
+from rollyard.cli import build, environments, runs, serving, tokens, training, tuning
 from rollyard.cli.terminal import complain, logging_to_terminal
 from rollyard.config import Settings, explain
 from rollyard.errors import InputError, RollyardError
@@ -30,9 +30,11 @@ app.command(training.evaluate, name="eval", group=_BUILD, sort_key=3)
 app.command(serving.host, group=_BUILD, sort_key=4)
 app.command(environments.deploy, group=_BUILD, sort_key=5)
 app.command(training.train, group=_TRAIN, sort_key=0)
+app.command(tuning.tune, group=_TRAIN, sort_key=1)
 app.command(build.config, group=_TRAIN, sort_key=2)
 app.command(training.models, group=_TRAIN, sort_key=3)
 app.command(serving.server, group=_SERVE, sort_key=0)
+app.command(serving.serve, group=_SERVE, sort_key=1)
 app.command(serving.broker, group=_SERVE, sort_key=3)
 for _family, _group in (
     (environments.envs, _BUILD),

@@ -2,33 +2,39 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from rollyard.chat.calls import WrittenCall, parse_hermes, split_reasoning
-from rollyard.chat.replies import assistant_message
+from rollyard.chat.replies import assistant_message, fingerprint, shared_length
 from rollyard.cli.terminal import out, plain, say
 from rollyard.cli.views import show_messages
 from rollyard.concurrency import call
 from rollyard.errors import RollyardError
-from rollyard.records import Message, ToolSchema, Turn
+from rollyard.records import Ask, Message, ToolSchema, Turn
 
 
 class Keyboard:
     def __init__(self) -> None:
-        self._tools: Sequence[ToolSchema] = ()
-        self._shown = 0
+        self._tools: Sequence[ToolSchema] | None = None
+        self._shown: list[Hashable] = []
         self._calls = 0
 
-    def speaker(self, tools: Sequence[ToolSchema], seed: int) -> "Keyboard":
-        self._tools = tools
-        for tool in (each["function"] for each in tools):
-            arguments = json.dumps(dict.fromkeys(tool["parameters"].get("properties", ()), "..."), ensure_ascii=False)
-            say(f"/{tool['name']} {arguments}  {tool['description']}", "dim")
-        say("Type a reply" + ", or a call as above" * bool(tools) + ". End a line with \\ to add another.\n", "dim")
+    def speaker(self, seed: int) -> "Keyboard":
         return self
 
-    async def reply(self, messages: Sequence[Message], *, tokens: int, max_tokens: int | None) -> Turn:
-        self.catch_up(messages)
+    async def reply(self, ask: Ask, *, tokens: int, max_tokens: int | None) -> Turn:
+        if ask.tools != self._tools:
+            self._tools = ask.tools
+            for tool in (each["function"] for each in ask.tools):
+                arguments = json.dumps(
+                    dict.fromkeys(tool["parameters"].get("properties", ()), "..."), ensure_ascii=False
+                )
+                say(f"/{tool['name']} {arguments}  {tool['description']}", "dim")
+            say(
+                "Type a reply" + ", or a call as above" * bool(ask.tools) + ". End a line with \\ to add another.\n",
+                "dim",
+            )
+        self.catch_up(ask.messages)
         reasoning, text = split_reasoning(await call(None, _read))
         name, _, arguments = text.removeprefix("/").partition(" ")
         if not self._tools:
@@ -39,13 +45,15 @@ class Keyboard:
             text, calls = parse_hermes(text, self._tools)
         message = assistant_message(text, reasoning, calls, first_id=self._calls)
         self._calls += len(calls)
-        self._shown += 1
+        self._shown.append(fingerprint(message))
         return Turn(message)
 
     def catch_up(self, messages: Sequence[Message]) -> None:
-        if messages[self._shown :]:
-            show_messages(messages[self._shown :])
-        self._shown = len(messages)
+        """An agent may have gone back, or started anew."""
+        prints = [*map(fingerprint, messages)]
+        if new := messages[shared_length(prints, self._shown) :]:
+            show_messages(new)
+        self._shown = prints
 
 
 def _read() -> str:

@@ -7,9 +7,10 @@ from typing import Annotated
 from cyclopts import App, Parameter, validators
 
 from rollyard.cli import views
-from rollyard.cli.options import Detach, Force, Output, client, confirm
+from rollyard.cli.options import Detach, Force, Output, client, confirm, overrides
 from rollyard.cli.terminal import err, print_json, print_lines, print_table, say
 from rollyard.cli.training import conclude
+from rollyard.config import Cluster
 from rollyard.errors import Conflict
 from rollyard.records import Fate, Outcome, State
 
@@ -187,6 +188,7 @@ def resume(
     /,
     *,
     max_steps: Annotated[int | None, Parameter(validator=_WHOLE)] = None,
+    cluster: Cluster | None = None,
     detach: Detach = False,
     output: Output = "table",
 ) -> int:
@@ -200,7 +202,11 @@ def resume(
 
     chosen, display = backend.choose(), Display()
     return conclude(
-        display.watch(chosen, partial(training.resume, chosen, run, max_steps, display, detach=detach)), output, detach
+        display.watch(
+            chosen, partial(training.resume, chosen, run, max_steps, display, cluster=overrides(cluster), detach=detach)
+        ),
+        output,
+        detach,
     )
 
 

@@ -47,6 +47,8 @@ _SAMPLES = {
     "eval.every": 10,
     "eval.num_tasks": 64,
     "checkpoints.start_from": "first-try@best",
+    "sampling.url": "http://127.0.0.1:8000/v1",
+    "cluster.address": "local",
     "wandb.entity": "my-team",
     "wandb.project": "rollyard",
     "wandb.name": "first-try",

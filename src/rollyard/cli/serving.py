@@ -1,9 +1,10 @@
 """The commands that serve other machines."""
 
+import os
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
@@ -66,6 +67,7 @@ def server(
     slots: Positive = 1,
     capacity: Positive = 1024,
     model: list[str] | None = None,
+    allow: list[str] | None = None,
 ) -> None:
     """Serve this machine's ROLLYARD_HOME to a team. They set ROLLYARD_URL and ROLLYARD_TOKEN.
 
@@ -74,10 +76,12 @@ def server(
         slots: Runs at once. Others queue.
         capacity: Leases at once, besides those of its runs. Others queue.
         model: A model that may be trained, by id or by folder; repeat for more. Default: any Hugging Face id.
+        allow: A cluster.address or sampling.url that runs may use; repeat for more. Default: none.
     """
     from rollyard import serving
     from rollyard.client.blocking import Client
     from rollyard.concurrency import block_on
+    from rollyard.control.operation import Caller
     from rollyard.home import home
     from rollyard.server.app import serve
 
@@ -88,7 +92,45 @@ def server(
     if not has_tokens:
         say("Every request needs a token, and there is none yet: run `rollyard tokens create` on this machine.", to=err)
     with suppress(KeyboardInterrupt):
-        block_on(partial(serve, listener, slots=slots, capacity=capacity, models=models), serving=True)
+        block_on(
+            partial(
+                serve, listener, slots=slots, capacity=capacity, rules=Caller(models=models, addresses=allow or ())
+            ),
+            serving=True,
+        )
+
+
+def serve(
+    model: Annotated[str, Parameter(name="RUN")],
+    /,
+    *,
+    host: str = "127.0.0.1",
+    port: Port = 8000,
+    api_key_env: str | None = None,
+    device: str = "auto",
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+) -> None:
+    """Serve a trained policy, or any model, over OpenAI's chat completions.
+
+    Args:
+        model: RUN, RUN@STEP or RUN@best; or a Hugging Face id, or a folder. Requests name the model by these words.
+        host: The address to listen on. Any but loopback needs a key. Traffic is not encrypted.
+        api_key_env: The variable that holds the key that clients must send. Default: ROLLYARD_API_KEY, if set.
+        device: auto, cpu, mps, cuda or cuda:N.
+        dtype: The default is bfloat16 on a CUDA device that has it, else float32.
+    """
+    from rollyard import serving
+    from rollyard.client import backend, training
+    from rollyard.served import is_loopback
+
+    key = secret(api_key_env, "the API key") if api_key_env else os.environ.get("ROLLYARD_API_KEY", "").strip()
+    if not (key or is_loopback(host)):
+        raise InputError(f"serving on {host} needs a key: set ROLLYARD_API_KEY to one that clients must send")
+    chosen, (listener, url) = backend.choose(), serving.listen(host, port)
+    given = {"device": device, "dtype": dtype}
+    ready = partial(say, f'Serving "{model}" at {url}/v1', to=err)
+    with listener, suppress(KeyboardInterrupt):
+        backend.run_with(chosen, partial(training.serve, chosen, model, given, key or None, listener, ready))
 
 
 def broker(

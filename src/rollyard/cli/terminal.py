@@ -62,19 +62,22 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:
+    if not (drawn := table(headers, rows)).rows and empty:
+        return say(empty, to=err)
+    return (out if out.is_terminal else Console(width=1000)).print(drawn)  # a pipe has no width to fit
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """On a narrow terminal, cells fold; but never the first column's, which hold the ids."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     cells = [[number(cell) for cell in row] for row in rows]
-    if empty and not cells:
-        return say(empty, to=err)
     for index, header in enumerate(headers):
         is_figures = index and all(re.match(r"-$|-?[\d.,/e+-]+( |$)", row[index]) for row in cells)
         width = None if index else max(len(row[0]) for row in [headers, *cells])
         table.add_column(plain(header), justify="right" if is_figures else "left", overflow="fold", min_width=width)
     for row in cells:
         table.add_row(*map(plain, row))
-    # A pipe has no width to fit.
-    return (out if out.is_terminal else Console(width=1000)).print(table)
+    return table
 
 
 def print_fields(fields: Mapping[str, object]) -> None:

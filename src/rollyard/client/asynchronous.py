@@ -103,12 +103,14 @@ class AsyncClient:
         job = plan(envs, Path(config) if config else None, settings, server=self._backend.url)
         return await train(self._backend, job, Watcher(), detach=detach)
 
-    async def resume(self, run: str, *, max_steps: int | None = None, detach: bool = False) -> Run:
+    async def resume(
+        self, run: str, *, max_steps: int | None = None, cluster: dict[str, Any] | None = None, detach: bool = False
+    ) -> Run:
         """Go on from the last checkpoint. A higher `max_steps` extends a run that has completed."""
         from rollyard.client.training import resume
         from rollyard.training.watcher import Watcher
 
-        return await resume(self._backend, run, max_steps, Watcher(), detach=detach)
+        return await resume(self._backend, run, max_steps, Watcher(), cluster=cluster, detach=detach)
 
     async def runs(
         self,

@@ -1,8 +1,9 @@
 """Training and evaluating: here in the foreground, here in the background, or on a server."""
 
 import logging
+import socket
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import anyio
 
 from rollyard import launch, runner
 from rollyard.client import deploying, exporting, following
-from rollyard.config import Settings, validate
+from rollyard.config import Settings, load_settings, validate
 from rollyard.control import results, run_index, runs
 from rollyard.control.names import checkpoint_name
 from rollyard.control.operation import Backend, Caller, threaded
@@ -64,15 +65,23 @@ async def train(backend: Backend, job: Job, watcher: Watcher, *, detach: bool = 
     return run if detach else await _attend(backend, run, 0, watcher)
 
 
-async def resume(backend: Backend, run: str, max_steps: int | None, watcher: Watcher, *, detach: bool = False) -> Run:
+async def resume(
+    backend: Backend,
+    run: str,
+    max_steps: int | None,
+    watcher: Watcher,
+    *,
+    cluster: dict[str, Any] | None = None,
+    detach: bool = False,
+) -> Run:
     if max_steps is not None and max_steps < 1:
         raise InputError("max_steps must be above 0")
     if isinstance(backend, Caller) and not detach:
-        folder, lock = await threaded(runs.reopen)(backend, run, max_steps)
+        folder, lock = await threaded(runs.reopen)(backend, run, max_steps, cluster)
         with lock:
             return await _in_foreground(backend, folder, {}, watcher)
     earlier = await backend.call(results.read_logs, run, tail=0)
-    resumed = await backend.call(runs.resume_run, run, max_steps)
+    resumed = await backend.call(runs.resume_run, run, max_steps, cluster)
     return resumed if detach else await _attend(backend, resumed, earlier.offset, watcher)
 
 
@@ -81,9 +90,26 @@ async def evaluate(
 ) -> Report:
     """The model runs here, even if the environment is a version on a server."""
     async with AsyncExitStack() as stack:
-        if not base_url and (weights := await _weights_of(backend, job.settings.model, stack)):
-            job = replace(job, settings=job.settings.model_copy(update={"model": weights}))
+        if not base_url and (found := await _checkpoint(backend, job.settings.model, stack)):
+            job = replace(job, settings=job.settings.model_copy(update={"model": found[1]}))
         return await launch.evaluate(job, backend, watcher, base_url=base_url, api_key_env=api_key_env)
+
+
+async def serve(
+    backend: Backend,
+    model: str,
+    given: dict[str, Any],
+    key: str | None,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
+) -> None:
+    """A run's policy is sampled, and has tools written for it, as it was in training."""
+    async with AsyncExitStack() as stack:
+        settings = load_settings(None, given | {"model": model})
+        if found := await _checkpoint(backend, settings.model, stack):
+            trained = (await backend.call(results.read_settings, found[0]))["sampling"]
+            settings = load_settings(None, given | {"model": found[1], "sampling": trained})
+        await launch.serve(settings, model, key, listener, on_ready)
 
 
 def _given(settings: Settings) -> dict[str, Any]:
@@ -121,8 +147,8 @@ def _say_how_to_resume(id: str) -> None:
     log.info("Stopped. To go on: rollyard runs resume %s", id)
 
 
-async def _weights_of(backend: Backend, model: str, stack: AsyncExitStack) -> str | None:
-    """A checkpoint's folder, if the model names one. A few hub ids have no slash either, such as gpt2."""
+async def _checkpoint(backend: Backend, model: str, stack: AsyncExitStack) -> tuple[str, str] | None:
+    """Its run and folder, if the model names one. A few hub ids have no slash either, such as gpt2."""
     if "/" in model:
         return None
     reference, step = checkpoint_name(model)
@@ -136,4 +162,4 @@ async def _weights_of(backend: Backend, model: str, stack: AsyncExitStack) -> st
     log.info("Using the checkpoint of run %s at step %d", run.id, checkpoint.step)
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")))
     await exporting.download(backend, run.id, checkpoint, folder)  # a live run may replace its own at any moment
-    return str(folder)
+    return run.id, str(folder)

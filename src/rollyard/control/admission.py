@@ -35,6 +35,7 @@ def admit(caller: Caller, settings: Settings, *, unsent: Collection[str] = ()) -
         _check_paths([*settings.tools.values(), *(ref.args for ref in settings.env)])
     settings, start = _starting_point(caller, settings)
     _check_model(caller, settings.model)
+    _check_addresses(caller, settings)
     projects = (found.project for ref in settings.env if (found := as_version(ref.id)))
     return Admitted(settings, next(projects, DEFAULT_PROJECT), start)
 
@@ -46,6 +47,7 @@ def readmit(caller: Caller, settings: Settings) -> None:
             raise InputError("this run's environment was a Python object, which is gone: train anew, with start_from")
         _pinned(caller, id)
     _check_model(caller, settings.model)
+    _check_addresses(caller, settings)
 
 
 def _pinned(caller: Caller, id: str) -> str:
@@ -88,6 +90,12 @@ def _starting_point(caller: Caller, settings: Settings) -> tuple[Settings, Path 
     checkpoints = settings.checkpoints.model_copy(update={"start_from": f"{folder.id}@{number}"})
     settings = settings.model_copy(update=inherited | {"checkpoints": checkpoints}).with_dependent_defaults()
     return settings, folder.checkpoints.path(number)
+
+
+def _check_addresses(caller: Caller, settings: Settings) -> None:
+    for key, address in {"cluster.address": settings.cluster.address, "sampling.url": settings.sampling.url}.items():
+        if caller.on_server and address and address not in caller.addresses:
+            raise InputError(f'{key} = "{address}": the server must be started with --allow {address}')
 
 
 def _check_model(caller: Caller, model: str) -> None:

@@ -99,6 +99,8 @@ class Caller:
     """If so, the machine's files and variables are not the caller's own."""
     models: Sequence[str] = ()
     """The only ones that may be trained; empty for any."""
+    addresses: Sequence[str] = ()
+    """On a server, the only clusters and vLLM servers that a run may use."""
 
     url = ""
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import sqlalchemy as sa
 from pydantic import Field
 
-from rollyard.config import Settings, validate
+from rollyard.config import Cluster, Settings, validate
 from rollyard.control import run_index, supervision
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, page, threaded
 from rollyard.errors import Conflict, InputError, RollyardError
@@ -49,9 +49,9 @@ def resolve_settings(caller: Caller, settings: dict[str, Any]) -> dict[str, Any]
 
 @operation("POST", "/runs/{run}/resume")
 @threaded
-def resume_run(caller: Caller, run: Text, max_steps: Steps | None = None) -> Run:
-    """Go on from the last checkpoint, in a process of its own."""
-    return _hand_over(caller, *reopen(caller, run, max_steps))
+def resume_run(caller: Caller, run: Text, max_steps: Steps | None = None, cluster: dict[str, Any] | None = None) -> Run:
+    """Go on from the last checkpoint, in a process of its own. `cluster` has keys of [cluster] to change."""
+    return _hand_over(caller, *reopen(caller, run, max_steps, cluster))
 
 
 @operation("GET", "/runs")
@@ -146,7 +146,9 @@ def create(caller: Caller, settings: Settings, system_prompt: str | None) -> tup
     return folder, lock
 
 
-def reopen(caller: Caller, reference: str, max_steps: int | None) -> tuple[RunFolder, Lock]:
+def reopen(
+    caller: Caller, reference: str, max_steps: int | None, cluster: dict[str, Any] | None
+) -> tuple[RunFolder, Lock]:
     """Queue an ended run again, as `create` does a new one."""
     from rollyard.control import admission
 
@@ -154,7 +156,10 @@ def reopen(caller: Caller, reference: str, max_steps: int | None) -> tuple[RunFo
     lock = _claim_ended(folder, "there is nothing to resume")
     try:
         run, settings, reached = folder.read(), folder.settings(), max(folder.checkpoints.steps(), default=0)
-        settings = settings.model_copy(update={"max_steps": max_steps or settings.max_steps})
+        placed = validate(Cluster, settings.cluster.model_dump() | (cluster or {}), "cluster")
+        placed = Cluster() if placed.address == "" else placed
+        settings = settings.model_copy(update={"max_steps": max_steps or settings.max_steps, "cluster": placed})
+        settings.check_trainable()
         if settings.max_steps < reached or (run.state == "completed" and settings.max_steps == reached):
             raise InputError(f"run {run.id} has reached step {reached}: pass a higher --max-steps to extend it")
         admission.readmit(caller, settings)

@@ -180,6 +180,20 @@ def blueprint(
     )
 
 
+def secret_variables(caller: Caller, project: str, manifest: Manifest) -> dict[str, str]:
+    """The variables that give a version its secrets in another process."""
+    return {_secret_variable(project, name): _secret(caller, project, name) for name in manifest.secrets}
+
+
+def adopt(version: Version, bundle: bytes) -> None:
+    """Make this home hold another's version, under the same number."""
+    if not folder_of(version.digest).exists():
+        folder_of(version.digest).parent.mkdir(exist_ok=True)
+        bundles.unpack(bundle, folder_of(version.digest))
+    with transaction() as database:
+        database.execute(versions.insert().values(asdict(version)))
+
+
 def sweep() -> None:
     """Remove the files of deleted versions and of dead deploys. Whoever still uses some holds their lock: an instance
     that lost its files would go on, and its episodes would be scored."""
@@ -209,11 +223,15 @@ async def _scratch() -> AsyncIterator[Path]:
 
 def _secret(caller: Caller, project: str, name: str) -> str:
     """On a server a manifest must not get at just any variable, such as the database's URL or another project's key."""
-    own = f"ROLLYARD_SECRET_{project.upper().replace('-', '_')}__{name}"
+    own = _secret_variable(project, name)
     if value := os.environ.get(own) or (not caller.on_server and os.environ.get(name)):
         return value
     remedy = f"start the server with the variable {own}" if caller.on_server else f"set the variable {name}"
     raise InputError(f"the environment needs the secret {name}: {remedy}")
+
+
+def _secret_variable(project: str, name: str) -> str:
+    return f"ROLLYARD_SECRET_{project.upper().replace('-', '_')}__{name}"
 
 
 def _resolve(manifest: Manifest) -> list[str]:

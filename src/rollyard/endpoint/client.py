@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from rollyard.chat.calls import WrittenCall, split_reasoning
 from rollyard.chat.replies import assistant_message
 from rollyard.config import Sampling
 from rollyard.errors import RollyardError, Unavailable
-from rollyard.records import Message, NoRoom, ToolSchema, Turn
+from rollyard.records import Ask, Message, NoRoom, Turn, Usage
 from rollyard.web import Peer, Refused
 
 _REQUESTS_AT_ONCE = 32
@@ -27,8 +26,8 @@ class ApiPolicy:
         self._cap_field = "max_tokens"
         self.max_tokens = sampling.max_tokens
 
-    def speaker(self, tools: Sequence[ToolSchema], seed: int) -> "_Speaker":
-        return _Speaker(self, tools)
+    def speaker(self, seed: int) -> "_Speaker":
+        return _Speaker(self)
 
     async def aclose(self) -> None:
         await self._server.aclose()
@@ -57,16 +56,19 @@ class ApiPolicy:
 @dataclass
 class _Speaker:
     policy: ApiPolicy
-    tools: Sequence[ToolSchema]
     calls: int = 0
 
-    async def reply(self, messages: Sequence[Message], *, tokens: int, max_tokens: int | None) -> Turn | NoRoom:
+    async def reply(self, ask: Ask, *, tokens: int, max_tokens: int | None) -> Turn | NoRoom:
         """Only the server can count tokens, so the context's limit is applied to the usage that it reports."""
-        history = [_sendable(message) for message in messages]
-        request = {"messages": history} | ({"tools": self.tools} if self.tools else {})
-        completion = await self.policy.complete(
-            request, min(filter(None, (max_tokens, self.policy.max_tokens)), default=None)
-        )
+        tool_choice = {"type": "function", "function": {"name": ask.tool}} if ask.tool else ask.tool_choice
+        wishes = {
+            "tools": ask.tools,
+            "stop": ask.stop,
+            "tool_choice": ask.tools and tool_choice != "auto" and tool_choice,
+        }
+        request = {"messages": [*map(_sendable, ask.messages)]} | {key: each for key, each in wishes.items() if each}
+        most = min(filter(None, (max_tokens, self.policy.max_tokens, ask.max_tokens)), default=None)
+        completion = await self.policy.complete(request, most)
         if isinstance(completion, NoRoom):
             return completion
         try:
@@ -83,8 +85,10 @@ class _Speaker:
         reasoning = said.get("reasoning_content") or said.get("reasoning") or reasoning
         message = assistant_message(text, reasoning, calls, first_id=self.calls)
         self.calls += len(calls)
+        ran_out = choice.get("finish_reason") == "length"
+        is_capped = ran_out and most is not None and most == ask.max_tokens
         return Turn(
-            message, sampled_tokens=written, cut=choice.get("finish_reason") == "length" or prompt + written > tokens
+            message, Usage(prompt, written, is_capped), cut=(ran_out and not is_capped) or prompt + written > tokens
         )
 
 

@@ -74,7 +74,7 @@ def load_entry(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment
     module_name, _, attribute = entry.partition(":")
     if not all(part.isidentifier() for part in (*module_name.split("."), attribute)):
         raise InputError(f'{where} must have the form "module:name", such as "environment:env"')
-    _import_from(folder.resolve())
+    import_from(folder.resolve())
     try:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
@@ -104,7 +104,7 @@ def load_entry(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment
     return target
 
 
-def _import_from(folder: Path) -> None:
+def import_from(folder: Path) -> None:
     """Put the folder first on the import path.
 
     Every environment calls its module `environment`, and many have a `helpers`, so what earlier folders brought in

@@ -17,7 +17,7 @@ from rollyard.environment.rewards import Reward, grade
 from rollyard.environment.tasks import Task, Tasks, prompt_messages
 from rollyard.errors import Unavailable
 from rollyard.outcomes import as_metric, rule_for
-from rollyard.records import Call, Grade, Message, Missing, Observation, Opening, Outcome, Step, Verdict
+from rollyard.records import Call, Grade, Message, Missing, Observation, Opening, Outcome, Step, Usage, Verdict
 from rollyard.sandbox.backends import BROKER
 from rollyard.sandbox.box import Sandbox
 from rollyard.tools.caller import Caller, as_text
@@ -96,12 +96,12 @@ class LocalSession:
                 asked = [prompt.pop()["content"]] if prompt and prompt[-1]["role"] == "user" else []
                 prompt.append({"role": "user", "content": "\n\n".join([*asked, greeting])})
                 episode.messages = copy.deepcopy([*head, *prompt])
-        if not prompt:
+        if not (prompt or env._agent):
             raise Unavailable("the task has no prompt, and world.reset returned no message")
         schemas = [operation.schema for operation in self._source.toolbox.operations.values()]
         return Opening([*head, *env._examples, *prompt], schemas, self._limits, preamble=len(head) + len(env._examples))
 
-    async def step(self, reply: Message) -> Observation:
+    async def step(self, reply: Message, usage: Usage | None = None) -> Observation:
         if not await self._hear(reply):
             return Observation([], "constraint_failure")
         if reply.get("tool_calls"):

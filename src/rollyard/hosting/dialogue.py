@@ -94,16 +94,17 @@ class Dialogue:
         opening = await self._session.reset(task, seed, reset.system_prompt or self._system_prompt)
         self._rules, self._turns, self._calls = settings.rewards, opening.limits.turns, 0
         self._state = State(reset.episode_id or str(uuid.uuid4()))
-        return _observation(Seen(opening.messages, opening.tools, opening.limits, opening.preamble))
+        return _observation(Seen(opening.messages, opening.tools, opening.limits, opening.preamble, opening.ask))
 
     async def _step(self, action: Action) -> bytes:
-        observation = await self._live().step(action.as_message(self._calls))
+        observation = await self._live().step(action.as_message(self._calls), action.usage)
         self._calls += len(action.tool_calls or ())
         self._state.step_count += 1
         if observation.outcome or self._state.step_count >= self._turns:
             return await self._end(observation.messages, observation.outcome or "turn_limit")
         # Most frames are this one, so it leaves out the fields that only a reset or an ending fills.
-        return frame("observation", {"observation": vars(observation), "reward": None, "done": False})
+        seen = {"messages": observation.messages, "outcome": None} | ({"ask": ask} if (ask := observation.ask) else {})
+        return frame("observation", {"observation": seen, "reward": None, "done": False})
 
     async def _end(self, messages: list[Message], outcome: Outcome, cut: Message | None = None) -> bytes:
         verdict = await self._live().finish(outcome, cut)

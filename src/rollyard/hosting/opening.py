@@ -1,8 +1,9 @@
 """From an `Environment` to task sets that can be played in this process."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from rollyard.environment.folder import load_entry, read_manifest
 from rollyard.environment.session import LocalTaskSet
 from rollyard.environment.tasks import Tasks
 from rollyard.errors import InputError, with_author_frames
-from rollyard.tools.operation import Kit
+from rollyard.tools.operation import Kit, Share
 from rollyard.tools.toolbox import open_toolbox
 
 
@@ -24,9 +25,11 @@ class Local:
     tool_names: Set[str]
 
 
-async def open_folder(folder: Path, args: Mapping[str, Any], settings: Settings, stack: AsyncExitStack) -> Local:
+async def open_folder(
+    folder: Path, args: Mapping[str, Any], settings: Settings, stack: AsyncExitStack, share: Share | None = None
+) -> Local:
     manifest = read_manifest(folder)
-    return await open_environment(manifest.name, await load(folder, manifest.entry, args), settings, stack)
+    return await open_environment(manifest.name, await load(folder, manifest.entry, args), settings, stack, share)
 
 
 async def load(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment:
@@ -35,20 +38,27 @@ async def load(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment
     return environment
 
 
-async def open_environment(name: str, environment: Environment, settings: Settings, stack: AsyncExitStack) -> Local:
+async def open_environment(
+    name: str, environment: Environment, settings: Settings, stack: AsyncExitStack, share: Share | None = None
+) -> Local:
     world, of_world = environment._world, Kit(environment._world_operations)
     if environment._openenv:
         from rollyard.hosting import foreign
 
         world, of_world = await foreign.resolve(environment._openenv, settings.timeouts.environment)
-    toolbox = await open_toolbox(environment._tools, of_world, settings, stack)
+    toolbox = await open_toolbox(environment._tools, of_world, settings, stack, share)
+    make: Callable[..., LocalTaskSet] = LocalTaskSet
+    if environment._agent:
+        from rollyard.endpoint.agents import AgentTaskSet, Switchboard
+
+        make = partial(AgentTaskSet, agent=environment._agent, switchboard=await Switchboard().open(stack))
 
     async def task_set(tasks: Tasks) -> LocalTaskSet:
         try:
             await tasks.get(0)
         except Exception as error:
             raise InputError(with_author_frames(error)) from None
-        return LocalTaskSet(name, tasks.size, tasks, environment, world, toolbox, settings)
+        return make(name, tasks.size, tasks, environment, world, toolbox, settings)
 
     held_out = await task_set(environment._eval_tasks) if environment._eval_tasks else None
     return Local(await task_set(environment._tasks), held_out, toolbox.names)

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from rollyard.config import Settings
 from rollyard.errors import Unavailable, one_line
 from rollyard.hosting.wire import Description, Line, Refusal, Seen, action_of, data_of, frame
-from rollyard.records import Limits, Message, Observation, Opening, Outcome, Verdict
+from rollyard.records import Limits, Message, Observation, Opening, Outcome, Usage, Verdict
 
 T = TypeVar("T")
 
@@ -38,11 +38,12 @@ class RemoteSession:
         reset = {"task": task, "seed": seed, "held_out": self._source.held_out, "system_prompt": system_prompt}
         rules = self._source.settings.model_dump(include={"limits", "rewards"}, exclude_none=True)
         seen = self._read(await self._line.begin(frame("reset", reset | rules)))
-        return Opening(seen.messages, seen.tools, seen.limits or Limits(), seen.preamble)
+        return Opening(seen.messages, seen.tools, seen.limits or Limits(), seen.preamble, seen.ask)
 
-    async def step(self, reply: Message) -> Observation:
-        seen = self._read(await self._line.ask(frame("step", action_of(reply))))
-        return Observation(seen.messages, seen.ended_by)
+    async def step(self, reply: Message, usage: Usage | None = None) -> Observation:
+        action = action_of(reply) | ({"usage": usage} if self._last.ask else {})
+        seen = self._read(await self._line.ask(frame("step", action)))
+        return Observation(seen.messages, seen.ended_by, seen.ask)
 
     async def finish(self, outcome: Outcome, cut: Message | None = None) -> Verdict:
         if not self._last.ended_by:  # an episode that the environment ended came with its grades

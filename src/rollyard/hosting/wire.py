@@ -13,7 +13,7 @@ from pydantic import Field
 
 from rollyard.config import LimitOverrides, RewardRules, Table
 from rollyard.errors import RollyardError
-from rollyard.records import Call, Grade, Limits, Message, Outcome, ToolSchema
+from rollyard.records import Ask, Call, Grade, Limits, Message, Outcome, ToolSchema, Usage
 
 LONGEST_FRAME = 32 << 20
 
@@ -41,6 +41,8 @@ class Action(Table):
     tool_calls: list[dict[str, Any]] | None = None
     """Calls in OpenAI's shape, or each just a name and arguments."""
     reasoning: str | None = None
+    usage: Usage | None = None
+    """What an agent's request is told of it."""
     metadata: dict[str, Any] = {}
     """Ignored. OpenEnv's clients send it."""
 
@@ -83,6 +85,8 @@ class Seen:
     tools: list[ToolSchema] = field(default_factory=list)
     limits: Limits | None = None
     preamble: int = 0
+    ask: Ask | None = None
+    """An agent's request: it is what to answer, in place of the messages so far."""
     outcome: Outcome | None = None
     error: str | None = None
     ended_by: Outcome | None = None

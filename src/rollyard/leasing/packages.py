@@ -27,8 +27,8 @@ from rollyard.locks import lock
 log = logging.getLogger(__name__)
 
 CORE = ("anyio", "docstring-parser", "platformdirs", "pydantic", "tomli-w")
-TOOLS = ("bm25s", "httpx", "mcp", "numpy", "pyarrow", "tenacity", "websockets")
-HOST = ("cyclopts", "fastapi", "packaging", "rich", "uvicorn", "uvloop")
+TOOLS = ("bm25s", "httpx", "mcp", "numpy", "pyarrow", "starlette", "tenacity", "uvicorn", "websockets")
+HOST = ("cyclopts", "fastapi", "packaging", "rich", "uvloop")
 """What `rollyard host` needs on top of the other two."""
 
 VENV, SHARED, SOURCE = "/rollyard/venv", "/rollyard/shared", "/rollyard/source"

@@ -37,9 +37,18 @@ class Network:
     """
 
     def __init__(
-        self, model: Any, *, lora_rank: int = 0, autocast: torch.dtype | None = None, worker: Worker | None = None
+        self,
+        model: Any,
+        *,
+        lora_rank: int = 0,
+        autocast: torch.dtype | None = None,
+        worker: Worker | None = None,
+        accelerate: bool = True,
     ) -> None:
-        """With `autocast`, products run in that type while the weights keep their own."""
+        """With `autocast`, products run in that type while the weights keep their own.
+
+        What `accelerate` puts in keeps hold of the weights, which therefore cannot be sharded.
+        """
         self.model = model.eval()  # and so it stays: dropout would part the trainer from the sampler
         self.device: torch.device = model.device
         self.worker = worker or Worker()
@@ -48,7 +57,7 @@ class Network:
         """The updates that its weights have been through."""
         self._autocast = autocast
         self._on_update: list[Callable[[], None]] = []
-        self._body, self._head = _halves(model)
+        self.body, self._head = _halves(model)
         self.bytes_per_node = 0
         """What a cache takes for each token."""
         with torch.no_grad():
@@ -64,7 +73,7 @@ class Network:
             bypassed = ("mixer.out_proj", "mamba.out_proj")
             config.exclude_modules = [name for name, _ in model.named_modules() if name.endswith(bypassed)] or None
             self.adapter = peft.get_peft_model(model, config).eval()
-        self.is_fused = self._accelerate()
+        self.is_fused = accelerate and self._accelerate()
         self.plain_head = self._plain_head()
         """The output layer, if it is frozen and the logits are nothing but its product."""
 
@@ -74,13 +83,13 @@ class Network:
         with self._precision():
             # Without a padding mask, transformers would take each jump in position for the start of a new sequence.
             inputs = {"attention_mask": torch.ones_like(ids), "position_ids": layout.positions[None]}
-            states: Tensor = self._body(input_ids=ids, **inputs, use_cache=False, layout=layout)[0]
+            states: Tensor = self.body(input_ids=ids, **inputs, use_cache=False, layout=layout)[0]
         return states[0]
 
     def flat_states(self, ids: Tensor, *, cache: Any = None, use_cache: bool = False) -> tuple[Tensor, Any]:
         """Hidden states (rows, tokens, width) by the model's stock attention, and the model's own kind of cache."""
         with self._precision():
-            output = self._body(input_ids=ids, cache=cache, use_cache=use_cache)
+            output = self.body(input_ids=ids, cache=cache, use_cache=use_cache)
         return output[0], output.get("cache")
 
     def logits(self, states: Tensor) -> Tensor:
@@ -125,21 +134,24 @@ class Network:
         twin = copy.copy(self)
         twin.model = copy.deepcopy(self.model).requires_grad_(False)
         twin.plain_head = None
-        twin._body, twin._head = _halves(twin.model)
+        twin.body, twin._head = _halves(twin.model)
         return twin
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+        """`weights` stand for the model's own, if those are sharded."""
         if self.adapter:  # left to decide about the embeddings, peft would ask the hub
             self.adapter.save_pretrained(folder, save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # a blank model card
         else:
-            self.model.save_pretrained(folder)
+            self.model.save_pretrained(folder, state_dict=weights)
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: Path, fit: Callable[[Tensor, Tensor], Tensor] = lambda _, saved: saved) -> None:
+        """`fit` takes a weight as it is held here and as it was saved, and gives what to hold."""
         if self.adapter:
             peft.set_peft_model_state_dict(self.adapter, load_file(folder / "adapter_model.safetensors"))
         else:
-            self.model.load_state_dict(type(self.model).from_pretrained(folder, dtype=self.model.dtype).state_dict())
+            saved = type(self.model).from_pretrained(folder, dtype=self.model.dtype).state_dict()
+            self.model.load_state_dict({name: fit(held, saved[name]) for name, held in self.model.state_dict().items()})
         self.invalidate()
 
     def _precision(self) -> AbstractContextManager[Any]:

@@ -1,22 +1,44 @@
 """The episode loop."""
 
 from dataclasses import dataclass, field, replace
+from typing import Generic, Protocol, TypeVar
 
 import anyio
 
 from rollyard.config import RewardRules
 from rollyard.errors import Unavailable
 from rollyard.outcomes import settle
-from rollyard.records import EpisodeRecord, Message, NoRoom, Opening, Outcome, Policy, Session, TaskSet, Turn, Verdict
+from rollyard.records import (
+    Ask,
+    EpisodeRecord,
+    Message,
+    NoRoom,
+    Opening,
+    Outcome,
+    Policy,
+    Session,
+    TaskList,
+    TaskSet,
+    Turn,
+    Verdict,
+)
+
+Tasks = TypeVar("Tasks", bound=TaskList)
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Assignment(Generic[Tasks]):
     """What the episodes of a group have in common."""
 
-    tasks: TaskSet
+    tasks: Tasks
     task: int
     seed: int
+
+
+class Plays(Protocol[Tasks]):
+    """A `Player`, or a cluster of them."""
+
+    async def play(self, assignment: Assignment[Tasks], seed: int) -> EpisodeRecord: ...
 
 
 @dataclass
@@ -39,7 +61,7 @@ class Player:
     system_prompt: str | None = None
     retry_delays: tuple[float, ...] = (0.2, 1.0)
 
-    async def play(self, assignment: Assignment, seed: int) -> EpisodeRecord:
+    async def play(self, assignment: Assignment[TaskSet], seed: int) -> EpisodeRecord:
         """A retry draws with the same seed: fresh draws would favour the replies that a faulty world survives."""
         for retries, delay in enumerate((0, *self.retry_delays)):
             await anyio.sleep(delay)
@@ -49,7 +71,7 @@ class Player:
                 break
         return record
 
-    async def _attempt(self, assignment: Assignment, seed: int) -> tuple[EpisodeRecord, bool]:
+    async def _attempt(self, assignment: Assignment[TaskSet], seed: int) -> tuple[EpisodeRecord, bool]:
         session, transcript = assignment.tasks.session(), _Transcript()
         failure: Unavailable | None = None
         try:
@@ -79,13 +101,14 @@ class Player:
         return record, failure is None
 
     async def _converse(self, session: Session, opening: Opening, transcript: _Transcript, seed: int) -> Outcome:
-        limits, speaker = opening.limits, self.policy.speaker(opening.tools, seed)
+        limits, speaker = opening.limits, self.policy.speaker(seed)
         transcript.messages, transcript.preamble = list(opening.messages), opening.preamble
-        allowance = limits.sampled_tokens
+        allowance, ask = limits.sampled_tokens, opening.ask
         for _ in range(limits.turns):
             if allowance is not None and allowance <= 0:
                 return "token_limit"
-            turn = await speaker.reply(transcript.messages, tokens=limits.tokens, max_tokens=allowance)
+            ask = ask or Ask(transcript.messages, opening.tools)
+            turn = await speaker.reply(ask, tokens=limits.tokens, max_tokens=allowance)
             if isinstance(turn, NoRoom):
                 if not transcript.turns:
                     raise _PromptTooLong(f"the prompt leaves no room for a reply: {turn.why}")
@@ -94,9 +117,9 @@ class Player:
             transcript.messages.append(turn.message)
             if turn.cut:
                 return "token_limit"
-            observation = await session.step(turn.message)
+            observation = await session.step(turn.message, turn.usage)
             transcript.messages += observation.messages
             if observation.outcome:
                 return observation.outcome
-            allowance = allowance and allowance - turn.sampled_tokens
+            allowance, ask = allowance and allowance - turn.usage.sampled_tokens, observation.ask
         return "turn_limit"

@@ -8,8 +8,8 @@ from random import Random
 import anyio
 
 from rollyard.concurrency import gather
-from rollyard.records import EpisodeRecord, TaskSet
-from rollyard.rollout.episode import Assignment, Player
+from rollyard.records import EpisodeRecord
+from rollyard.rollout.episode import Assignment, Plays, Tasks
 
 MOST_EPISODES_AT_ONCE = 512
 
@@ -20,8 +20,8 @@ def derive_seed(*parts: object) -> int:
 
 
 async def play_groups(
-    player: Player,
-    assignments: Sequence[Assignment],
+    player: Plays[Tasks],
+    assignments: Sequence[Assignment[Tasks]],
     size: int,
     on_episode: Callable[[EpisodeRecord], None],
     slots: anyio.Semaphore | None = None,
@@ -29,7 +29,7 @@ async def play_groups(
     """Every episode goes at its own pace: none waits for another's turn or tool."""
     places = slots or anyio.Semaphore(MOST_EPISODES_AT_ONCE)
 
-    async def play(assignment: Assignment, member: int) -> EpisodeRecord:
+    async def play(assignment: Assignment[Tasks], member: int) -> EpisodeRecord:
         async with places:
             record = await player.play(assignment, derive_seed(assignment.seed, assignment.task, member))
         on_episode(record)
@@ -39,7 +39,7 @@ async def play_groups(
     return [records[start : start + size] for start in range(0, len(records), size)]
 
 
-def training_order(mix: Sequence[tuple[TaskSet, float]], seed: int) -> Iterator[Assignment]:
+def training_order(mix: Sequence[tuple[Tasks, float]], seed: int) -> Iterator[Assignment[Tasks]]:
     """Tasks without end, from each environment in proportion to its weight."""
     orders = [_epochs(tasks.size, derive_seed(seed, index)) for index, (tasks, _) in enumerate(mix)]
     served = [0] * len(mix)

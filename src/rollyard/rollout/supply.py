@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import anyio
 
 from rollyard.records import EpisodeRecord
-from rollyard.rollout.episode import Assignment, Player
+from rollyard.rollout.episode import Assignment, Plays, Tasks
 from rollyard.rollout.groups import MOST_EPISODES_AT_ONCE, play_groups
 
 Group = list[EpisodeRecord]
@@ -17,7 +17,7 @@ Group = list[EpisodeRecord]
 
 @dataclass(eq=False)
 class _Order:
-    assignment: Assignment
+    assignment: Assignment[Any]
     version: int
     """The policy's, when it began."""
     awaited: bool
@@ -34,8 +34,8 @@ class Supply:
 
     def __init__(
         self,
-        player: Player,
-        order: Iterator[Assignment],
+        player: Plays[Tasks],
+        order: Iterator[Assignment[Tasks]],
         on_episode: Callable[[EpisodeRecord], None],
         *,
         size: int,
@@ -46,9 +46,11 @@ class Supply:
         """To go on from an earlier supply, give it that one's `begun` and `pending`."""
         self.begun = begun
         """How many groups have been drawn from the order."""
-        self._player, self._order, self._on_episode = player, order, on_episode
+        self._player: Plays[Any] = player
+        self._order: Iterator[Assignment[Any]] = order
+        self._on_episode = on_episode
         self._size, self._max_staleness = size, max_staleness
-        self._again = {number: each for number, each in enumerate(islice(order, begun)) if number in pending}
+        self._again = {number: each for number, each in enumerate(islice(self._order, begun)) if number in pending}
         self._playing: dict[int, _Order] = {}
         self._slow: set[tuple[str, int]] = set()
         self._slots = anyio.Semaphore(MOST_EPISODES_AT_ONCE)

@@ -1,13 +1,16 @@
 """The policy that can be trained: a chat template in front of a sampler."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
 from rollyard.chat.conversation import Conversation
 from rollyard.chat.template import Template
 from rollyard.config import Sampling
-from rollyard.records import Message, NoRoom, Sampler, SampleRequest, ToolSchema, Trace, Turn
+from rollyard.records import Ask, Message, NoRoom, Sample, Sampler, SampleRequest, Trace, Turn, Usage
+
+_AT_A_TIME = 6
+"""Tokens between looks at a reply's text. The sampler has the rest cached, so a look costs it little."""
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,9 @@ class TokenPolicy:
     context_length: int | None = None
     """The model's own limit."""
 
-    def speaker(self, tools: Sequence[ToolSchema], seed: int) -> "_Speaker":
-        return _Speaker(self, Conversation(self.template, tools), Random(seed))
+    def speaker(self, seed: int, on_glimpse: Callable[[Message], None] | None = None) -> "_Speaker":
+        """`on_glimpse` is shown each reply as it grows."""
+        return _Speaker(self, Conversation(self.template), Random(seed), on_glimpse)
 
 
 @dataclass(frozen=True)
@@ -27,21 +31,41 @@ class _Speaker:
     policy: TokenPolicy
     conversation: Conversation
     rng: Random
+    on_glimpse: Callable[[Message], None] | None
 
-    async def reply(self, messages: Sequence[Message], *, tokens: int, max_tokens: int | None) -> Turn | NoRoom:
-        policy, stop = self.policy, self.policy.template.stop
-        context = self.conversation.context(messages)
+    async def reply(self, ask: Ask, *, tokens: int, max_tokens: int | None) -> Turn | NoRoom:
+        policy = self.policy
+        context = self.conversation.context(ask)
         limit = min(tokens, policy.context_length or tokens)
         if len(context) >= limit:
             whose = "limits.tokens" if limit == tokens else "the model"
             return NoRoom(f"it has {len(context)} tokens, and {whose} allows {limit}")
-        room = min(filter(None, (limit - len(context), max_tokens, policy.sampling.max_tokens)))
-        sample = await policy.sampler.sample(
-            SampleRequest(context, room, stop, policy.sampling.temperature, self.rng.getrandbits(63))
-        )
+        room = min(filter(None, (limit - len(context), max_tokens, policy.sampling.max_tokens, ask.max_tokens)))
+        sample, has_ended = await self._sample(context, room, _AT_A_TIME if ask.stop or self.on_glimpse else room)
+        is_capped = not has_ended and room == ask.max_tokens
         return Turn(
             self.conversation.read(sample.tokens),
-            sampled_tokens=len(sample.tokens),
-            cut=sample.tokens[-1] not in stop,
+            Usage(len(context), len(sample.tokens), is_capped),
+            cut=not (has_ended or is_capped),
             trace=Trace(context, sample.tokens, sample.logprobs, sample.versions),
         )
+
+    async def _sample(self, context: list[int], room: int, at_a_time: int) -> tuple[Sample, bool]:
+        """With whether it came to an end. What was drawn past a stop string is forgotten, which biases nothing."""
+        stop, temperature = self.policy.template.stop, self.policy.sampling.temperature
+        tokens, logprobs, versions = list[int](), list[float](), list[int]()
+        while True:
+            most = min(at_a_time, room - len(tokens))
+            more = await self.policy.sampler.sample(
+                SampleRequest(context + tokens, most, stop, temperature, self.rng.getrandbits(63))
+            )
+            tokens, logprobs, versions = (
+                [*tokens, *more.tokens],
+                [*logprobs, *more.logprobs],
+                [*versions, *more.versions],
+            )
+            end = self.conversation.until_stop(tokens) or (len(tokens) if tokens[-1] in stop else None)
+            if end or len(tokens) == room or len(more.tokens) < most:
+                return Sample(tokens[:end], logprobs[:end], versions[:end]), bool(end)
+            if self.on_glimpse:
+                self.on_glimpse(self.conversation.glimpse(tokens))

@@ -1,7 +1,7 @@
 """The gate in front of every route but health. It decides before any of a request's body is read."""
 
 import time
-from collections.abc import Sequence
+from dataclasses import replace
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -17,9 +17,10 @@ _TRUSTED_FOR = 1
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, models: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, rules: Caller) -> None:
+        """Each caller gets the `rules`, with its token's rights."""
         self._app = app
-        self._models = models
+        self._rules = rules
         self._known: dict[str, tuple[Token, float]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -30,7 +31,7 @@ class Gate:
                     raise Forbidden("this token can only read")
             except RollyardError as error:
                 return await error_response(error)(scope, receive, send)
-            caller = Caller(token.projects, token.write, token.id, on_server=True, models=self._models)
+            caller = replace(self._rules, projects=token.projects, write=token.write, token=token.id, on_server=True)
             scope["state"] = {"caller": caller}
         await self._app(scope, receive, send)
         if scope["method"] == "DELETE" and scope["path"].startswith("/v1/tokens/"):

@@ -3,7 +3,6 @@
 import logging
 import re
 import socket
-from collections.abc import Sequence
 from importlib.metadata import version
 
 import anyio
@@ -13,7 +12,7 @@ from starlette.types import ASGIApp
 
 from rollyard import serving
 from rollyard.control import supervision, versions
-from rollyard.control.operation import threaded
+from rollyard.control.operation import Caller, threaded
 from rollyard.errors import RollyardError
 from rollyard.hosting.wire import LONGEST_FRAME
 from rollyard.leasing.ledger import survey
@@ -29,7 +28,7 @@ log = logging.getLogger(__name__)
 LARGEST_REQUEST = 4 << 20
 
 
-def build_app(models: Sequence[str] = ()) -> ASGIApp:
+def build_app(rules: Caller) -> ASGIApp:
     app = FastAPI(
         title="Rollyard",
         version=version("rollyard"),
@@ -50,10 +49,10 @@ def build_app(models: Sequence[str] = ()) -> ASGIApp:
         return {"status": "healthy"}
 
     app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    return monitor.timing(Gate(serving.BodyLimit(app, _largest_body), models))
+    return monitor.timing(Gate(serving.BodyLimit(app, _largest_body), rules))
 
 
-async def serve(listener: socket.socket, *, slots: int, capacity: int, models: Sequence[str]) -> None:
+async def serve(listener: socket.socket, *, slots: int, capacity: int, rules: Caller) -> None:
     """Until cancelled. Its instances end with it, and its runs go on."""
     pool = current_pool(capacity)
     await threaded(survey)()  # which reaps what an earlier server left
@@ -61,7 +60,7 @@ async def serve(listener: socket.socket, *, slots: int, capacity: int, models: S
     try:
         async with anyio.create_task_group() as group:
             group.start_soon(_start_runs, slots)
-            await serving.serve(build_app(models), listener)
+            await serving.serve(build_app(rules), listener)
             group.cancel_scope.cancel()
     finally:
         await pool.retire(lambda _: True)

@@ -13,6 +13,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from rollyard.errors import InputError, TooLarge, one_line
+from rollyard.home import home
 from rollyard.textfiles import read_text, reading
 
 LARGEST_BUNDLE = 256 << 20
@@ -41,9 +42,18 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 def pack(folder: Path, replaced: Mapping[str, str]) -> bytes:
     """`replaced` gives the text of files that are to differ from the folder's."""
+    return _zip(folder, _walk(folder, folder, _inherited(folder)), replaced)
+
+
+def pack_all(folder: Path) -> bytes:
+    """Of what `unpack` made, to which no ignore file applies any more."""
+    return _zip(folder, (path for path in folder.rglob("*") if path.is_file()), {})
+
+
+def _zip(folder: Path, files: Iterator[Path], replaced: Mapping[str, str]) -> bytes:
     buffer, size = io.BytesIO(), 0
     with zipfile.ZipFile(buffer, "w") as bundle:
-        for count, file in enumerate(_walk(folder, folder, _inherited(folder)), 1):
+        for count, file in enumerate(files, 1):
             name = file.relative_to(folder).as_posix()
             with reading(file):
                 _check_limits(count, size := size + file.stat().st_size, buffer.tell())
@@ -120,7 +130,7 @@ def _inherited(folder: Path) -> _Rules:
 def _is_ignored(root: Path, path: Path, rules: _Rules) -> bool:
     """As in git, the nearest ignore file that speaks of a path decides."""
     is_folder = path.is_dir()
-    if _NEVER.match_file(path.relative_to(root)):
+    if _NEVER.match_file(path.relative_to(root)) or (is_folder and path in (home(), home() / "runs")):
         return True
     if is_folder and any((path / mark).exists() for mark in ("pyvenv.cfg", "conda-meta")):
         return True

@@ -64,7 +64,7 @@ def _stored_turns(turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
     """Each context is stored as how much of the previous turn's tokens it keeps, and what it adds."""
     previous: list[int] = []
     for turn in turns:
-        row: dict[str, Any] = {"sampled_tokens": turn.sampled_tokens, "cut": turn.cut}
+        row: dict[str, Any] = {"sampled_tokens": turn.usage.sampled_tokens, "cut": turn.cut}
         if trace := turn.trace:
             kept = len(os.path.commonprefix([previous, list(trace.context)]))  # noqa: RUF071 (these are no paths)
             logprobs = [round(logprob, 6) for logprob in trace.logprobs]

@@ -58,3 +58,17 @@ def write_json(path: Path, row: Mapping[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     return decode(path.read_bytes(), path)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """What follows the last line break is still being written, or was when its writer died."""
+    return [decode(line, path) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
+def append_line(path: Path, row: Mapping[str, Any]) -> None:
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read(1) not in (b"", b"\n"):
+            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+        file.write(encode(row).encode())
+    flush(path)

@@ -22,7 +22,7 @@ from rollyard.locks import Lock, try_lock
 from rollyard.records import Run
 from rollyard.store.checkpoints import Checkpoints
 from rollyard.store.episodes import Episodes
-from rollyard.store.files import FORMAT, decode, encode, flush, read_json, write_json, write_text
+from rollyard.store.files import FORMAT, append_line, encode, read_json, read_lines, write_json, write_text
 from rollyard.textfiles import read_toml
 
 DIED = "Its process died: it was killed, ran out of memory, or the machine restarted"
@@ -100,14 +100,10 @@ class RunFolder:
         write_text(self.path / "settings.toml", f"# format = {FORMAT}\n{settings.as_toml()}")
 
     def metrics(self) -> list[dict[str, Any]]:
-        file = self.path / "metrics.jsonl"
-        # What follows the last line break is a line that is still being written.
-        return [decode(line, file) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+        return read_lines(self.path / "metrics.jsonl")
 
     def add_metrics(self, metrics: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(encode(metrics))
-        flush(self.path / "metrics.jsonl")
+        append_line(self.path / "metrics.jsonl", metrics)
 
     def rewind(self) -> int:
         """Forget all that came after the last checkpoint, which is about to be done again. Returns its step."""

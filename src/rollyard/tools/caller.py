@@ -89,6 +89,8 @@ class Caller:
         try:
             with anyio.move_on_after(None if operation.times_itself else timeout):
                 value = await operation.run(self._scope, arguments, timeout)
+                if isinstance(value, Result):  # from a `Caller` in another process
+                    return value
                 if isinstance(value, Failure):
                     text = shorten(value.text, operation.limits.max_output)
                     return Result(Call(name, arguments, error=text, seconds=anyio.current_time() - started), value.step)

@@ -1,7 +1,7 @@
 """What every kind of tool comes down to: operations that a model can call, and the episode's state behind them."""
 
 import re
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,6 +29,14 @@ class ToolLimits(Table):
     """Calls at once, over all episodes."""
     max_output: Annotated[int, Field(ge=100)] = 16_000
     """Characters of a result that the model sees."""
+
+
+class Sharing(Table):
+    shared: bool = False
+    """On a cluster, build the tool once, in a process of its own, and not in each rollout worker."""
+    cpus: Annotated[float, Field(ge=0)] = 0
+    """What that process reserves."""
+    gpus: Annotated[float, Field(ge=0)] = 0
 
 
 @dataclass(frozen=True)
@@ -93,3 +101,7 @@ class Kit:
     close: Callable[[], Awaitable[None]] | None = None
     broker: "Broker | None" = None
     """Where the episodes' sandboxes are to be made."""
+
+
+Share = Callable[[str, Mapping[str, Any], Sharing], Awaitable[Kit]]
+"""From a registered name and options, to a tool that is built elsewhere."""

@@ -16,7 +16,7 @@ from rollyard.textfiles import callers_folder
 from rollyard.tools import registry
 from rollyard.tools.functions import class_of, function_operation, name_of, stateful_kit
 from rollyard.tools.mcp import MCP
-from rollyard.tools.operation import Kit, Operation, ToolLimits
+from rollyard.tools.operation import Kit, Operation, Share, Sharing, ToolLimits
 
 
 class Tool:
@@ -26,7 +26,7 @@ class Tool:
         target: A function, a class with methods marked `@tool`, an `MCP` server, or a name from the registry.
         name: Another name for it, in the model's prompt and in `[tools.NAME]`.
         options: `timeout`, `max_calls`, `max_concurrency` and `max_output`, which hold for each of the tool's
-            functions; and the options of a class or of a registered tool.
+            functions; the options of a class or of a registered tool; and for the latter `shared`, `cpus` and `gpus`.
     """
 
     def __init__(self, target: Callable[..., Any] | MCP | str, /, *, name: str | None = None, **options: Any) -> None:
@@ -41,11 +41,17 @@ class Tool:
         )
 
 
-async def build(tool: Tool, overrides: Mapping[str, Any], timeout: float) -> Kit:
+async def build(tool: Tool, overrides: Mapping[str, Any], timeout: float, share: Share | None = None) -> Kit:
     """`timeout` is for opening and closing whatever the tool needs."""
     target: Any = tool._target
     options, where = {**tool._options, **overrides}, f'tool "{tool.name or "MCP"}"'
     name = options.pop("name", tool.name)
+    if isinstance(target, str):
+        sharing = validate(Sharing, {key: options.pop(key) for key in Sharing.model_fields if key in options}, where)
+        if share and sharing.shared:
+            return await share(target, options | {"name": name}, sharing)
+    elif "shared" in options:
+        raise InputError(f"{where}: only a registered tool can be shared, since it is built from its name")
     factory = registry.load(target) if isinstance(target, str) else target if class_of(target) else None
     checked = validate(_options_table(factory), options, where)
     given = {key: getattr(checked, key) for key in checked.model_fields_set}

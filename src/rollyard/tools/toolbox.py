@@ -9,7 +9,7 @@ import anyio
 from rollyard.config import PlaySettings
 from rollyard.errors import InputError, suggest
 from rollyard.tools import registry
-from rollyard.tools.operation import Kit, Operation, Scope
+from rollyard.tools.operation import Kit, Operation, Scope, Share
 from rollyard.tools.tool import Tool, build, with_limits
 
 
@@ -33,12 +33,14 @@ class Toolbox:
                 await kit.begin(scope)
 
 
-async def open_toolbox(tools: Sequence[Tool], of_world: Kit, settings: PlaySettings, stack: AsyncExitStack) -> Toolbox:
+async def open_toolbox(
+    tools: Sequence[Tool], of_world: Kit, settings: PlaySettings, stack: AsyncExitStack, share: Share | None = None
+) -> Toolbox:
     """`[tools.NAME]` means the tool of that name, or else one function of a tool, or else a registered tool to add."""
     kits: list[Kit] = []
 
     async def add(tool: Tool) -> None:
-        kits.append(await build(tool, settings.tools.get(tool.name or "", {}), settings.timeouts.environment))
+        kits.append(await build(tool, settings.tools.get(tool.name or "", {}), settings.timeouts.environment, share))
         if close := kits[-1].close:
             stack.push_async_callback(close)
 

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 
 import anyio
 
-from rollyard.errors import RollyardError, one_line
+from rollyard.errors import RollyardError, TrainerLost, one_line
 from rollyard.records import Trainer
 from rollyard.store.runs import RunFolder
 from rollyard.training.stalls import Stall
@@ -63,6 +63,8 @@ class Checkpointer:
             try:
                 with anyio.CancelScope(shield=True), checkpoints.writing(progress.step, asdict(progress)) as partial:
                     await self._trainer.save(partial)
+            except TrainerLost:
+                raise
             except Exception as error:  # each library has its own for a full disk
                 free = shutil.disk_usage(self._folder.path).free >> 20
                 raise RollyardError(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rollyard.config import Settings
-from rollyard.records import EpisodeRecord, Report, TaskSet
-from rollyard.rollout.episode import Assignment, Player
+from rollyard.records import EpisodeRecord, Report
+from rollyard.rollout.episode import Assignment, Plays, Tasks
 from rollyard.rollout.groups import derive_seed, play_groups
 from rollyard.training.estimates import interval, pass_at
 from rollyard.training.reports import summarise
@@ -15,7 +15,7 @@ _OF_AN_ENDLESS_SUPPLY = 64
 
 
 async def evaluate(
-    player: Player, tasks: TaskSet, settings: Settings, watcher: Watcher, step: int | None = None
+    player: Plays[Tasks], tasks: Tasks, settings: Settings, watcher: Watcher, step: int | None = None
 ) -> tuple[Report, Sequence[Sequence[EpisodeRecord]]]:
     """Seeds do not depend on the step, so that two evaluations of a run differ in the weights alone."""
     count = min(filter(None, (tasks.size, settings.eval.num_tasks)), default=_OF_AN_ENDLESS_SUPPLY)

@@ -5,16 +5,19 @@ without the division by an episode's length, which would go easy on long wrong a
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Generic
+
+import anyio.lowlevel
 
 from rollyard.config import Settings
-from rollyard.errors import RollyardError
+from rollyard.errors import RollyardError, TrainerLost
 from rollyard.outcomes import assign_fates
-from rollyard.records import EpisodeRecord, Lesson, TaskSet, Trainer
-from rollyard.rollout.episode import Player
+from rollyard.records import EpisodeRecord, Lesson, Trainer
+from rollyard.rollout.episode import Plays, Tasks
 from rollyard.rollout.groups import training_order
 from rollyard.rollout.supply import Group, Supply
 from rollyard.store.runs import RunFolder
@@ -27,25 +30,37 @@ from rollyard.training.watcher import Watcher
 
 
 @dataclass
-class Training:
-    settings: Settings
-    mix: Sequence[tuple[TaskSet, float]]
-    held_out: Sequence[TaskSet]
-    player: Player
+class Parts(Generic[Tasks]):
+    """What a run is made of, wherever each runs."""
+
+    training: Sequence[Tasks]
+    held_out: Sequence[Tasks]
+    player: Plays[Tasks]
     trainer: Trainer
+    publish: Callable[[], Awaitable[None]] = anyio.lowlevel.checkpoint
+    """Sends the trainer's weights to samplers that have copies of their own."""
+
+
+@dataclass
+class Training(Generic[Tasks]):
+    settings: Settings
+    parts: Parts[Tasks]
     folder: RunFolder
     watcher: Watcher
     tracker: Tracker
 
     def __post_init__(self) -> None:
-        self._checkpointer = Checkpointer(self.folder, self.trainer, self.settings.checkpoints.keep)
+        self._checkpointer = Checkpointer(self.folder, self.parts.trainer, self.settings.checkpoints.keep)
         self._progress: Progress | None = None
         """None while the weights are ahead of the records, when a checkpoint would not be that of any step."""
 
     async def run(self) -> Stall | None:
         """Train to the end, from the last checkpoint if there is one. However it ends, it checkpoints first."""
         try:
-            return await self._steps()
+            while True:
+                with suppress(TrainerLost):
+                    return await self._steps()
+                self._progress = None
         except BaseException:
             if self._progress:
                 with suppress(RollyardError):  # what ended the run is the reason to give
@@ -55,23 +70,27 @@ class Training:
 
     async def _steps(self) -> Stall | None:
         settings = self.settings
-        progress = self._progress = await self._checkpointer.restore([tasks.size for tasks, _ in self.mix])
+        progress = self._progress = await self._checkpointer.restore([tasks.size for tasks in self.parts.training])
+        await self.parts.publish()
         stalls = StallDetector(settings.patience, learned=progress.learned)
         stall = progress.stall if progress.step == settings.max_steps else None  # with steps left, it gets another try
         await self._take_stock(progress, stall)
         async with self._supply(progress) as supply:
             while progress.step < settings.max_steps and not stall:
                 step = progress.step + 1
-                groups, version = await self._step(step, progress.version, supply)
+                groups, has_moved = await self._step(step, progress.version, supply)
+                version = progress.version + has_moved
                 stall = stalls.observe(groups) or (stalls.conclude() if step == settings.max_steps else None)
                 progress = self._progress = Progress(
                     step, version, supply.begun, supply.pending, stalls.learned, progress.tasks, stall
                 )
+                if has_moved:
+                    await self.parts.publish()
                 await self._take_stock(progress, stall)
         return stall
 
-    async def _step(self, step: int, version: int, supply: Supply) -> tuple[list[Group], int]:
-        """Returns its groups, and the policy's version after it."""
+    async def _step(self, step: int, version: int, supply: Supply) -> tuple[list[Group], bool]:
+        """Returns its groups, and whether it has changed the weights."""
         settings, started = self.settings, time.monotonic()
         self.watcher.phase(
             f"Step {step}/{settings.max_steps}: playing", settings.groups_per_batch * settings.group_size
@@ -82,7 +101,7 @@ class Training:
         self.watcher.phase(f"Step {step}/{settings.max_steps}: updating")
         batch = [_lesson(episode) for episode in episodes if episode.fate == "trained" and episode.turns]
         gap = await self._spot_check(batch, [*episodes, *supply.finished()], version)
-        update = await self.trainer.update(batch)
+        update = await self.parts.trainer.update(batch)
 
         self._progress = None
         update = update if gap is None else replace(update, logprob_gap=gap)
@@ -94,7 +113,7 @@ class Training:
         self.folder.update(step=step)
         self.watcher.step(metrics)
         self.tracker.step(metrics)
-        return groups, version + (update.grad_norm is not None)
+        return groups, update.grad_norm is not None
 
     async def _gather(self, step: int, version: int, supply: Supply) -> tuple[list[Group], list[Group]]:
         """A step's groups, with their fates, and the stale ones that turned up meanwhile."""
@@ -120,12 +139,13 @@ class Training:
 
         if any(is_current(lesson) for lesson in batch if lesson.advantage or self.settings.kl_coefficient):
             return None
-        return await self.trainer.logprob_gap(list(islice(filter(is_current, map(_lesson, episodes)), 1)))
+        return await self.parts.trainer.logprob_gap(list(islice(filter(is_current, map(_lesson, episodes)), 1)))
 
     def _supply(self, progress: Progress) -> Supply:
+        mix = [(tasks, ref.weight) for tasks, ref in zip(self.parts.training, self.settings.env, strict=True)]
         return Supply(
-            self.player,
-            training_order(self.mix, self.settings.seed),
+            self.parts.player,
+            training_order(mix, self.settings.seed),
             self.watcher.episode,
             size=self.settings.group_size,
             max_staleness=self.settings.max_staleness,
@@ -139,7 +159,7 @@ class Training:
         is_last = bool(stall) or step == settings.max_steps
         is_due = is_last or step % (settings.eval.every or settings.max_steps) == 0
         evaluating = (is_due if step else settings.eval.base_model) and not (stall and stall.is_fault)
-        if is_last or step % settings.checkpoints.every == 0 or (evaluating and self.held_out):
+        if is_last or step % settings.checkpoints.every == 0 or (evaluating and self.parts.held_out):
             await self._checkpointer.save(progress)
             if evaluating:
                 await self._evaluate(step)
@@ -147,8 +167,8 @@ class Training:
 
     async def _evaluate(self, step: int) -> None:
         done = sum(report.step == step for report in self.folder.read().evals)  # before the run was resumed
-        for index, tasks in islice(enumerate(self.held_out), done, None):
-            report, groups = await evaluate(self.player, tasks, self.settings, self.watcher, step)
+        for index, tasks in islice(enumerate(self.parts.held_out), done, None):
+            report, groups = await evaluate(self.parts.player, tasks, self.settings, self.watcher, step)
             self.folder.episodes.add(step, groups, evaluation=index)
             self.folder.update(evals=[*self.folder.read().evals, report])
             self.tracker.evaluation(report)

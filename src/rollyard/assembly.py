@@ -1,0 +1,61 @@
+"""The parts that need a model, put together from settings. Importing this loads no torch."""
+
+import os
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from rollyard.chat.template import Template
+from rollyard.concurrency import Worker
+from rollyard.config import Settings
+from rollyard.records import Sampler
+from rollyard.rollout.token_policy import TokenPolicy
+from rollyard.sampling.vllm import VllmSampler
+
+if TYPE_CHECKING:
+    from rollyard.model.loading import Loaded, Manners
+    from rollyard.model.network import Network
+    from rollyard.sampling.sampler import LocalSampler
+
+
+async def load(settings: Settings, stack: AsyncExitStack, **options: Any) -> "Loaded":
+    worker = Worker(grace=20)
+
+    def load() -> "Loaded":
+        from rollyard.model import loading
+
+        return loading.load(settings, worker, **options)
+
+    async def release() -> None:
+        # A process that exits while a thread is inside torch aborts.
+        with anyio.move_on_after(10, shield=True):
+            await worker.run(lambda: None)
+        worker.close()
+
+    stack.push_async_callback(release)
+    return await worker.run(load)
+
+
+def local_sampler(network: "Network", settings: Settings) -> "LocalSampler":
+    from rollyard.sampling.flat_decoder import FlatDecoder
+    from rollyard.sampling.sampler import LocalSampler
+    from rollyard.sampling.tree_decoder import TreeDecoder
+
+    decoder = FlatDecoder(network) if network.why_flat else TreeDecoder(network)
+    return LocalSampler(decoder, network.worker, timeout=settings.timeouts.sampler)
+
+
+def vllm_sampler(settings: Settings, stack: AsyncExitStack, *, is_publisher: bool) -> VllmSampler:
+    key = os.environ.get("VLLM_API_KEY")
+    sampler = VllmSampler(settings.sampling.url or "", api_key=key, timeout=settings.timeouts.sampler)
+    stack.push_async_callback(sampler.aclose, unload=is_publisher)
+    return sampler
+
+
+def token_policy(manners: "Manners", sampler: Sampler, settings: Settings) -> TokenPolicy:
+    sampling = settings.sampling
+    template = Template(
+        manners.tokenizer, stop=manners.stop, tool_format=sampling.tool_format, variables=sampling.template
+    )
+    return TokenPolicy(template, sampler, sampling, manners.context_length)

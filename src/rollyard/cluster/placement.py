@@ -1,0 +1,79 @@
+"""Starting a run's parts on the cluster."""
+
+import os
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rollyard import assembly
+from rollyard.cluster.actors import Actor, Placer
+from rollyard.cluster.keeper import open_keeper
+from rollyard.cluster.rollouts import Rollouts
+from rollyard.cluster.samplers import open_replica
+from rollyard.cluster.shipping import read_files, ship
+from rollyard.cluster.trainers import Trainers, open_member
+from rollyard.cluster.workers import Placed, open_worker
+from rollyard.concurrency import gather
+from rollyard.config import Settings
+from rollyard.control.operation import Caller, threaded
+from rollyard.planning import system_prompt
+from rollyard.sampling.vllm import Adapter
+from rollyard.store.runs import RunFolder
+from rollyard.training.loop import Parts
+from rollyard.training.publishing import publisher, to_vllm
+
+_PASSED_ON = ("HF_TOKEN", "VLLM_API_KEY")
+
+
+async def place(settings: Settings, caller: Caller, folder: RunFolder, stack: AsyncExitStack) -> Parts[Placed]:
+    cluster, shipment = settings.cluster, await threaded(ship)(settings, caller)
+    has_gpus = "GPU" in ray.cluster_resources() if settings.device == "auto" else settings.device.startswith("cuda")
+    settings = settings.model_copy(update={"device": "cuda" if has_gpus else "cpu"})
+    placer = Placer(settings.timeouts.cluster, {name: os.environ[name] for name in _PASSED_ON if name in os.environ})
+    place = partial(placer.place, stack)
+    replicas = 0 if settings.sampling.url else cluster.samplers
+
+    def computing(peers: int) -> dict[str, Any]:
+        """Samplers and trainers take turns on the cores, unless sampling runs ahead."""
+        return {
+            "num_gpus": int(has_gpus),
+            "threads": _threads(replicas + cluster.trainers if settings.max_staleness else peers),
+        }
+
+    def place_trainers() -> list[Actor]:
+        options = computing(cluster.trainers) | {"max_restarts": 0}
+        return [place(f"trainer {n}", open_member, settings, keeper, n, **options) for n in range(cluster.trainers)]
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    keeping = placer, shipment, settings.model, settings.timeouts.environment
+    keeper = place("the keeper", open_keeper, *keeping, scheduling_strategy=here, max_restarts=0)
+    samplers = [place(f"sampler {n}", open_replica, settings, keeper, **computing(replicas)) for n in range(replicas)]
+    playing = settings, system_prompt(settings), shipment, keeper, samplers
+    names = [f"rollout worker {number}" for number in range(cluster.rollout_workers)]
+    workers = [place(name, open_worker, name, *playing) for name in names]
+    trainer, rollouts = Trainers(place_trainers), Rollouts(workers, samplers)
+    stack.callback(rollouts.close)
+    await gather([trainer.start, *(actor.ready for actor in (*workers, *samplers))])
+
+    async def to_replicas(exported: Path, version: int) -> None:
+        await rollouts.publish(version=version, files=ray.put(await threaded(read_files)(exported)))
+
+    async def announce(adapter: Adapter) -> None:
+        await rollouts.publish(version=adapter.version, adapter=adapter)
+
+    send = to_replicas
+    if settings.sampling.url:
+        send = to_vllm(assembly.vllm_sampler(settings, stack, is_publisher=True), folder, settings, stack, announce)
+    training, held_out = await workers[0].call("describe")
+    return Parts(training, held_out, rollouts, trainer, publisher(trainer, send))
+
+
+def _threads(processes: int) -> int:
+    """Torch slows down badly with more threads than free cores."""
+    cores = [node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"]]
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdigit() else max(1, int(min(*cores, sum(cores) // processes)))

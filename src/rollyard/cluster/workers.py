@@ -1,0 +1,116 @@
+"""A rollout worker: the environments, with their sandboxes and leases, and the episode loop."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rollyard import assembly
+from rollyard.cluster import tools
+from rollyard.cluster.actors import Actor
+from rollyard.cluster.samplers import Weights
+from rollyard.cluster.shipping import Shipment, fetch_model, relocated, scratch
+from rollyard.config import Settings
+from rollyard.control import versions
+from rollyard.control.operation import Caller, threaded
+from rollyard.home import made_home
+from rollyard.opener import open_all
+from rollyard.records import EpisodeRecord, Sample, SampleRequest, TaskSet
+from rollyard.rollout.episode import Assignment, Player
+from rollyard.rollout.token_policy import TokenPolicy
+from rollyard.sampling.vllm import VllmSampler
+
+if TYPE_CHECKING:
+    from rollyard.model.loading import Manners
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A `TaskList` whose tasks every worker has, under this number."""
+
+    name: str
+    size: int | None
+    number: int
+
+
+@dataclass
+class _Newest:
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class _Proxy:
+    replica: Actor
+    newest: _Newest
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        sample: Sample = await self.replica.call("sample", request, self.newest.weights)
+        return sample
+
+
+@dataclass(frozen=True)
+class RolloutWorker:
+    training: Sequence[TaskSet]
+    held_out: Sequence[TaskSet]
+    players: Sequence[Player]
+    """One for each sampler."""
+    policy: TokenPolicy
+    newest: _Newest
+    vllm: VllmSampler | None
+
+    async def describe(self) -> tuple[list[Placed], list[Placed]]:
+        placed = [Placed(each.name, each.size, number) for number, each in enumerate([*self.training, *self.held_out])]
+        return placed[: len(self.training)], placed[len(self.training) :]
+
+    async def adopt(self, weights: Weights) -> None:
+        if weights.serial > self.newest.weights.serial:
+            self.newest.weights = weights
+            if self.vllm and weights.adapter:
+                self.vllm.adapter = weights.adapter
+
+    async def play(self, assignment: Assignment[Placed], seed: int, sampler: int, weights: Weights) -> EpisodeRecord:
+        await self.adopt(weights)
+        tasks = [*self.training, *self.held_out][assignment.tasks.number]
+        return await self.players[sampler].play(Assignment(tasks, assignment.task, assignment.seed), seed)
+
+
+async def open_worker(
+    stack: AsyncExitStack,
+    name: str,
+    settings: Settings,
+    system_prompt: str | None,
+    shipment: Shipment,
+    keeper: Actor,
+    replicas: Sequence[Actor],
+) -> RolloutWorker:
+    moves = await shipment.unpack_folders(scratch(stack))
+    await _make_home(shipment, stack)
+    stack.push_async_callback((caller := Caller()).aclose)
+    share = partial(tools.proxy, keeper, name, moves)
+    training, held_out = await open_all(relocated(settings, moves), {}, caller, stack, holder=name, share=share)
+
+    manners = await _read_manners(await fetch_model(settings.model, keeper, stack, weights=False) or settings.model)
+    newest, vllm = _Newest(Weights()), None if replicas else assembly.vllm_sampler(settings, stack, is_publisher=False)
+    samplers = [vllm] if vllm else [_Proxy(replica, newest) for replica in replicas]
+    policy = assembly.token_policy(manners, samplers[0], settings)
+    players = [Player(replace(policy, sampler=each), settings.rewards, system_prompt) for each in samplers]
+    return RolloutWorker(training, held_out, players, policy, newest, vllm)
+
+
+async def _make_home(shipment: Shipment, stack: AsyncExitStack) -> None:
+    """The run's versions are leased from a home of the worker's own, which keeps the node's caches."""
+    if shipment.versions:
+        (cache := made_home() / "cache").mkdir(exist_ok=True)
+        ((home := scratch(stack)) / "cache").symlink_to(cache)
+        os.environ.update(ROLLYARD_HOME=str(home), ROLLYARD_DATABASE_URL="")
+        for version, bundle in shipment.versions:
+            await threaded(versions.adopt)(version, await bundle)
+
+
+@threaded
+def _read_manners(model: str) -> "Manners":
+    from rollyard.model.loading import read_manners
+
+    return read_manners(model)

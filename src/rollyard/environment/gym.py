@@ -1,0 +1,86 @@
+"""A Gymnasium environment as a world."""
+
+import re
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from rollyard.config import anchored_options
+from rollyard.errors import InputError, one_line
+from rollyard.records import Episode, Step
+from rollyard.textfiles import callers_folder
+
+_HIGHLIGHT = re.compile(r"(?:\x1b\[(?!0?m)[\d;]*m)+([^\x1b]*)\x1b\[0?m")
+_ESCAPE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+
+
+class Gym:
+    """A world from a Gymnasium environment whose observations are text, or that can render itself as text.
+
+    Args:
+        id: As for `gymnasium.make`.
+        actions: Names for the actions of a Discrete space, in order. Default: their numbers.
+        options: Keywords for `gymnasium.make`. Those named *_file or *_dir are paths.
+    """
+
+    def __init__(self, id: str, *, actions: Sequence[str] | None = None, **options: Any) -> None:
+        if not find_spec("gymnasium"):
+            raise InputError(
+                'Gym needs Gymnasium: install Rollyard\'s [gym] extra, or list "gymnasium" in dependencies'
+            )
+        from gymnasium import spaces
+
+        self._id, self._options = id, anchored_options(options, callers_folder())
+        try:
+            probe = self._make()
+        except Exception as error:
+            raise InputError(f'Gym("{id}") cannot be made: {one_line(error)}') from None
+        probe.close()
+        if not isinstance(probe.observation_space, spaces.Text):
+            if "ansi" not in probe.metadata.get("render_modes", ()):
+                raise InputError(f'Gym("{id}") has neither text observations nor the render mode "ansi"')
+            self._options["render_mode"] = "ansi"
+        self._actions: dict[str, int] = {}
+        if isinstance(space := probe.action_space, spaces.Discrete):
+            numbers = range(int(space.start), int(space.start + space.n))
+            self._actions = dict(zip(actions or map(str, numbers), numbers, strict=False))
+            if len({name.casefold() for name in actions or self._actions}) != len(numbers):
+                raise InputError(f'Gym("{id}") has {len(numbers)} actions, so it needs as many different names')
+        elif actions or not isinstance(space, spaces.Text):
+            raise InputError(f'Gym("{id}") takes {space}: actions must be Discrete, or else Text and not named')
+
+    def _make(self) -> Any:
+        import gymnasium
+
+        return gymnasium.make(self._id, **self._options)
+
+
+class GymWorld:
+    def __init__(self, described: Gym) -> None:
+        self._actions, self._renders = described._actions, described._options.get("render_mode") == "ansi"
+        self._ask = f"\nReply with one of: {', '.join(self._actions)}." * bool(self._actions)
+        self.env = described._make()
+
+    def reset(self, episode: Episode) -> str:
+        observation, _ = self.env.reset(seed=episode.rng.getrandbits(31), options=episode.task.get("reset"))
+        return self._text(observation) + self._ask
+
+    def step(self, reply: str) -> Step:
+        """A reply that names several actions takes none: a list must not pass for a choice."""
+        action: Any = reply
+        if self._actions:
+            pattern = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
+            named = set(re.findall(rf"(?<![\w-])(?:{pattern.casefold()})(?!\w)", reply.casefold()))
+            if len(named) != 1:
+                return Step(f"That is not one action.{self._ask}")
+            [action] = (number for name, number in self._actions.items() if name.casefold() in named)
+        observation, reward, terminated, truncated, _ = self.env.step(action)
+        return Step(self._text(observation), reward, bool(terminated or truncated))
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _text(self, observation: Any) -> str:
+        """A colour often shows where the player is, so what had one is put in brackets."""
+        text = str(self.env.render() if self._renders else observation)
+        return _ESCAPE.sub("", _HIGHLIGHT.sub(r"[\1]", text)).strip("\n")

@@ -1,0 +1,40 @@
+"""Whether a sampler in another program really samples from the policy."""
+
+from collections.abc import Sequence
+
+import torch
+
+from rollyard.errors import RollyardError
+from rollyard.learning.scoring import Forest
+from rollyard.model.network import Network
+from rollyard.records import Lesson
+
+_TURNS = 4
+_CLEARLY = 3
+_ROUNDING = 1e-4
+_FAR = 0.5
+
+
+@torch.no_grad()
+def audit(network: Network, batch: Sequence[Lesson], temperature: float, url: str) -> None:
+    """In bfloat16 no fixed gap tells a fault from rounding. So it asks what would explain the figures better."""
+    traces = [trace for lesson in batch for trace in lesson.traces if set(trace.versions) == {network.version}][:_TURNS]
+    if not traces:
+        return
+    forest = Forest(traces, flat=network.why_flat is not None)
+    reported = torch.tensor([logprob for trace in traces for logprob in trace.logprobs], device=network.device)
+
+    def gap(temperature: float) -> float:
+        return float((forest.logprobs(network, temperature) - reported).abs().mean())
+
+    own = gap(temperature)
+    with network.adapter.disable_adapter():
+        if own > _CLEARLY * gap(temperature) + _ROUNDING:
+            raise RollyardError(f"{url} serves the base model in place of the adapter: start vLLM with --enable-lora")
+    if temperature != 1 and own > _CLEARLY * gap(1) + _ROUNDING:
+        raise RollyardError(
+            f"{url} gives log-probabilities from before the temperature: start vLLM with "
+            "--logprobs-mode processed_logprobs"
+        )
+    if own > _FAR:
+        raise RollyardError(f"{url} serves another model: its log-probabilities are off by {own:.2g} on average")

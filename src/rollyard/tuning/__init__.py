@@ -1,0 +1,1 @@
+"""Searching a space of parameters, as a gym in which one step is one whole job."""

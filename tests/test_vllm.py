@@ -1,0 +1,58 @@
+import json
+from pathlib import Path
+
+import folders
+import pytest
+from peers.vllm import Vllm
+
+from rollyard import Client
+
+
+@pytest.fixture
+def train(cli, serve, tmp_path, tiny_model):
+    def train(fault=None, *flags):
+        vllm, folder = Vllm(tiny_model, fault), folders.letters(tmp_path / "letters", tiny_model)
+        sampling = "--sampling.url", serve(vllm), "--sampling.temperature", 0.7
+        return vllm, json.loads(cli("train", folder, *sampling, "--max-steps", 3, *flags, "-o", "json")[1])
+
+    return train
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_each_version_is_loaded_under_a_new_name_and_the_trainer_agrees_with_it(train, staleness):
+    vllm, run = train(None, "--max-staleness", staleness)
+    steps = Client().metrics(run["id"])
+    assert run["state"] == "completed"
+    assert all(step["grad_norm"] and (step["logprob_gap"] or 0) < 1e-4 for step in steps)
+    assert staleness or all(step["logprob_gap"] is not None for step in steps)
+    assert [kind for kind, _ in vllm.events] == ["load", *["load", "unload"] * 3, "unload"]
+    assert (len({name for _, name in vllm.events}), vllm.adapters) == (4, {})
+    assert not Path(run["folder"], "adapters").exists()
+
+
+def test_a_server_that_has_restarted_gets_the_adapter_again(train):
+    vllm, run = train("restarts")
+    assert (run["state"], vllm.events[3]) == ("completed", vllm.events[1])
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("no logprobs", "omits log-probabilities"),
+        ("base", "serves the base model in place of the adapter"),
+        ("says base", "in place of the adapter"),
+        ("raw", "--logprobs-mode processed_logprobs"),
+        ("no runtime updates", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+    ],
+)
+def test_a_sampler_that_is_not_the_policy_stops_the_run_and_is_named(train, fault, cause):
+    _, run = train(fault)
+    assert run["state"] == "failed"
+    assert cause in run["reason"]
+    assert run["step"] <= 1
+
+
+def test_whole_models_cannot_be_sent(cli, tmp_path, tiny_model):
+    folder = folders.letters(tmp_path / "letters", tiny_model)
+    status, _, err = cli("train", folder, "--sampling.url", "http://127.0.0.1:1", "--lora-rank", 0)
+    assert (status, "lora_rank above 0" in err) == (2, True)
