@@ -89,7 +89,12 @@ class Chart:
                 show_dots=has_dots,
                 dots_size=2.2 if each.is_line else 3.2,
             )
-        return re.sub(r"<script.*?</script>|<!--.*?-->", "", chart.render(is_unicode=True), flags=re.DOTALL)
+        return re.sub(
+            r"<script.*?</script>|<!--.*?-->" + r"|<defs>.*?</defs>" * (not alone),
+            "",
+            chart.render(is_unicode=True),
+            flags=re.DOTALL,
+        )
 
 
 def sheet(charts: Sequence[Chart]) -> str:

@@ -36,6 +36,10 @@ class Forbidden(RollyardError):
     code, status = "forbidden", 403
 
 
+class TooMany(RollyardError):
+    code, status = "too_many", 429
+
+
 class Conflict(RollyardError):
     """The request is sound, but not in the state that things are in."""
 
@@ -57,7 +61,7 @@ class TrainerLost(RollyardError):
 
 BY_CODE = {
     kind.code: kind
-    for kind in (RollyardError, InputError, NotFound, TooLarge, Unauthorized, Forbidden, Conflict, Unavailable)
+    for kind in (RollyardError, InputError, NotFound, TooLarge, Unauthorized, Forbidden, TooMany, Conflict, Unavailable)
 }
 
 

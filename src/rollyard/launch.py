@@ -20,6 +20,7 @@ from rollyard.opener import Opened, Opener, open_all
 from rollyard.planning import Job, system_prompt
 from rollyard.records import EpisodeRecord, Policy, Report, Sampler, TaskSet, Trainer
 from rollyard.rollout.episode import Assignment, Player
+from rollyard.store.files import write_text
 from rollyard.store.runs import RunFolder
 from rollyard.tools.toolbox import check_names
 from rollyard.training import evaluation
@@ -60,8 +61,9 @@ async def _in_this_process(
     from rollyard.learning.trainer import LocalTrainer
 
     def parts(sampler: Sampler, trainer: Trainer) -> Parts[TaskSet]:
-        player = Player(assembly.token_policy(manners, sampler, settings), settings.rewards, system_prompt(settings))
-        return Parts(training, held_out, player, trainer)
+        policy = assembly.token_policy(manners, sampler, settings)
+        write_text(folder.tokenizer, policy.template.encoder.as_json())
+        return Parts(training, held_out, Player(policy, settings.rewards, system_prompt(settings)), trainer)
 
     if not settings.sampling.url:
         sampler = assembly.local_sampler(network, settings)

@@ -1,6 +1,7 @@
 """From an environment's id to its tasks, wherever it runs: in this process, behind leases, or on somebody's server."""
 
-from collections.abc import Callable, Collection, Mapping
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,15 +14,18 @@ from rollyard.control.lease_line import LeaseLine, Order
 from rollyard.control.names import as_version
 from rollyard.control.operation import Backend
 from rollyard.environment.environment import Environment
+from rollyard.environment.inspection import inspect
 from rollyard.environment.openenv import OpenEnv
 from rollyard.environment.session import LocalTaskSet
 from rollyard.errors import InputError, NotFound, RollyardError, Unavailable
 from rollyard.hosting.opening import Local, open_environment, open_folder
 from rollyard.hosting.remote import RemoteTaskSet, describe
 from rollyard.hosting.wire import Description, Line
-from rollyard.records import TaskSet
+from rollyard.records import Finding, TaskSet
 from rollyard.tools.operation import Share
 from rollyard.tools.toolbox import check_names
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Opened:
     training: LocalTaskSet | RemoteTaskSet
     held_out: LocalTaskSet | RemoteTaskSet | None
     tool_names: Collection[str]
+    findings: Sequence[Finding]
 
 
 class Opener:
@@ -59,7 +64,8 @@ class Opener:
         self._names.append(name)
         size = min(filter(None, (opened.training.size, self._settings.num_tasks)), default=None)
         held_out = replace(opened.held_out, name=name) if opened.held_out else None
-        return Opened(replace(opened.training, name=name, size=size), held_out, opened.tool_names)
+        findings = opened.findings if isinstance(opened, Opened) else await inspect(opened.training, opened.held_out)
+        return Opened(replace(opened.training, name=name, size=size), held_out, opened.tool_names, findings)
 
     async def _open(self, ref: EnvRef, given: Environment | None) -> Opened | Local:
         if given:
@@ -97,7 +103,7 @@ class Opener:
         held_out = (
             None if description.eval_tasks == 0 else replace(training, size=description.eval_tasks, held_out=True)
         )
-        return Opened(training, held_out, description.tool_names)
+        return Opened(training, held_out, description.tool_names, description.findings)
 
 
 async def open_all(
@@ -108,6 +114,12 @@ async def open_all(
     opened = [await opener.open(ref, objects.get(index)) for index, ref in enumerate(settings.env)]
     # In a mix, a name need only mean something to one of the environments.
     check_names(settings.tools, {name for each in opened for name in each.tool_names})
+    for each in opened:
+        for finding in each.findings:
+            text = f"{each.training.name}: {finding.message} ({finding.evidence}). {finding.remedy}"
+            if finding.level == "error":
+                raise InputError(text)
+            log.warning("%s", text)
     held_out: list[TaskSet] = [each.held_out for each in opened if each.held_out]
     if settings.eval.env:
         opener = Opener(settings.model_copy(update={"num_tasks": None}), backend, stack, **options)

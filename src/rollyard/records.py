@@ -305,6 +305,8 @@ class EpisodeRecord:
     reward: float | None
     error: str | None = None
     retries: int = 0
+    seconds: float = field(default=0, compare=False)
+    """In the environment, and not in the policy."""
     grades: dict[str, Grade] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
@@ -382,6 +384,17 @@ class Report:
     """The 95% confidence interval of `reward`."""
     pass_at: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each reward that is only ever 0 or 1, and some k: the chance that k episodes of a task include a 1."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a check has found wrong."""
+
+    check: str
+    level: Literal["error", "warning"]
+    message: str
+    evidence: str
+    remedy: str
 
 
 @dataclass(frozen=True, kw_only=True)

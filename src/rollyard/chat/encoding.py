@@ -54,6 +54,9 @@ class Encoder:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
+    def as_json(self) -> str:
+        return str(self._tokenizer.to_str())
+
     def tag_at(self, text: str, position: int) -> tuple[str, int]:
         """The tag that comes next, apart from white space, and where it ends. Without one, "" and `position`."""
         match = self._leading_tag.match(text, position)

@@ -57,8 +57,8 @@ class Template:
         """Whether we write tools into the messages, in place of the template."""
 
         answered = self._try([_ASK, {"role": "assistant", "content": f"reply{MARK}"}])
-        end_of_turn, _ = self.encoder.tag_at(answered, answered.find(MARK) + 1)
-        ends = [*stop, tokenizer.eos_token_id, *self.encoder.encode(end_of_turn)]
+        self.end_of_turn, _ = self.encoder.tag_at(answered, answered.find(MARK) + 1)
+        ends = [*stop, tokenizer.eos_token_id, *self.encoder.encode(self.end_of_turn)]
         self.stop = frozenset(token for token in ends if token is not None)
         """Every token that ends a turn."""
 

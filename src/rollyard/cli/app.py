@@ -26,6 +26,7 @@ app = App(
 _BUILD, _TRAIN, _SERVE = map(Group.create_ordered, ("Build", "Train", "Serve"))
 app.command(build.init, group=_BUILD, sort_key=0)
 app.command(build.play, group=_BUILD, sort_key=1)
+app.command(build.check, group=_BUILD, sort_key=2)
 app.command(training.evaluate, name="eval", group=_BUILD, sort_key=3)
 app.command(serving.host, group=_BUILD, sort_key=4)
 app.command(environments.deploy, group=_BUILD, sort_key=5)

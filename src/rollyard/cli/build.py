@@ -1,16 +1,18 @@
-"""The commands for writing an environment: `init`, `config` and `play`."""
+"""The commands for writing an environment: `init`, `config`, `check` and `play`."""
 
 import logging
 import shlex
+import textwrap
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from rollyard.cli.options import Config, Force
-from rollyard.cli.terminal import logging_to_terminal, say
+from rollyard.cli.options import Config, Force, Model, Output, overrides
+from rollyard.cli.terminal import logging_to_terminal, number, print_fields, print_json, say
 from rollyard.cli.views import show_result
+from rollyard.config import Settings
 from rollyard.errors import InputError
 
 
@@ -28,7 +30,7 @@ def init(name: str, /, *, path: Path | None = None, template: str = "calculator"
     folder = path or Path(name)
     written = write_environment(name, folder, template, force=force)
     say(f"Wrote {', '.join(written)} in {folder}. Next:")
-    for command in ("play", "train"):
+    for command in ("play", "check", "train"):
         say(f"  rollyard {command} {shlex.quote(str(folder))}")
 
 
@@ -48,6 +50,58 @@ def config(path: Path = Path("train.toml"), /, *, force: Force = False) -> None:
         raise InputError(f"{path.parent}: no such folder")
     path.write_text(commented_settings(), encoding="utf-8")
     say(f"Wrote {path}")
+
+
+def check(
+    folder: Annotated[str, Parameter(name="ENV")],
+    /,
+    *,
+    short_model: Model = None,
+    config: Config = None,
+    output: Output = "table",
+    flags: Annotated[Settings | None, Parameter(name="*", group="Settings")] = None,
+) -> int:
+    """Look for what would make a run learn nothing, or the wrong thing. With --model, also rehearse a step.
+
+    Args:
+        folder: A folder, a version (project/name) or an OpenEnv server's URL. Its tools are called, with made-up
+            arguments.
+    """
+    from rollyard import preflight
+    from rollyard.cli.progress import Display
+    from rollyard.client.backend import choose
+    from rollyard.planning import plan
+
+    backend, display, given = choose(), Display(), overrides(flags, short_model)
+    job = plan([folder], config, given, server=backend.url)
+    checked = display.watch(backend, partial(preflight.check, job, backend, display, with_model="model" in given))
+    if output == "json":
+        print_json(checked)
+        return int(not checked.ok)
+    for finding in checked.findings:
+        say(
+            f"{finding.level} ({finding.check}): {finding.message}",
+            "bold red" if finding.level == "error" else "yellow",
+        )
+        say(textwrap.indent(f"{finding.evidence}\n{finding.remedy}.\n", "  "))
+    if measured := checked.measurements:
+        print_fields(
+            {
+                "groups with signal": f"{measured.groups_with_signal:.0%}",
+                "calls that work": None if measured.valid_calls is None else f"{measured.valid_calls:.0%}",
+                "tree against flat": measured.tree_gap and number(measured.tree_gap),
+                "sampler against trainer": measured.logprob_gap and number(measured.logprob_gap),
+                "a step": f"about {measured.step_seconds:.0f} s and {measured.step_bytes / 1e9:.1f} GB",
+            }
+        )
+    errors = sum(finding.level == "error" for finding in checked.findings)
+    warnings = len(checked.findings) - errors
+    counts = f"Errors: {errors}. Warnings: {warnings}. Episodes played with no model: {checked.episodes}."
+    say(
+        counts
+        + f" To check the model too, add --model {shlex.quote(job.settings.model)}" * (checked.ok and not measured)
+    )
+    return int(not checked.ok)
 
 
 def play(

@@ -20,6 +20,7 @@ Output = Annotated[
 Config = Annotated[
     Path | None, Parameter(name=["--config", "-c"], help="A settings file. Default: the environment's train.toml.")
 ]
+Model = Annotated[str | None, Parameter(name="-m", help="Short for --model.")]
 Force = Annotated[bool, Parameter(negative=())]
 Detach = Annotated[bool, Parameter(negative=(), help="Print the run's id and return. It goes on in the background.")]
 Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535), help="The port; 0 takes a free one.")]
@@ -40,14 +41,14 @@ def confirm(question: str, force: bool) -> None:
             raise RollyardError("not confirmed, so nothing was done")
 
 
-def overrides(flags: Table | None) -> dict[str, Any]:
+def overrides(flags: Table | None, model: str | None = None) -> dict[str, Any]:
     """Only the settings that were given as flags."""
     given = flags.model_dump(exclude_unset=True) if flags else {}
     if template := given.get("sampling", {}).get("template"):
         given["sampling"]["template"] = _typed(template)
     if tools := given.get("tools"):
         given["tools"] = {name: _typed(options) for name, options in tools.items()}
-    return given
+    return given | ({"model": model} if model else {})
 
 
 def _typed(value: Any) -> Any:

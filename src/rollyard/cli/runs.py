@@ -73,9 +73,14 @@ def list_runs(
 
 @app.command(sort_key=1)
 def show(run: RunName, /, *, output: Output = "table") -> None:
-    """Show a run's state and its evaluations."""
-    found = client().run(run)
-    return print_json(found) if output == "json" else views.show_run(found)
+    """Show a run's state, its evaluations, and why it learns or does not."""
+    with client() as rollyard:
+        found = rollyard.run(run)
+        diagnosis = rollyard.diagnosis(found.id) if found.step else []
+        if output == "json":
+            return print_json(vars(found) | {"diagnosis": diagnosis})
+        views.show_run(found)
+        return views.show_diagnosis(diagnosis, found.id, rollyard.metrics(found.id) if found.step else [])
 
 
 @app.command(sort_key=2)
@@ -112,6 +117,7 @@ def episodes(
     /,
     *,
     step: Annotated[int | None, Parameter(validator=_WHOLE)] = None,
+    group: str | None = None,
     env: str | None = None,
     outcome: Outcome | None = None,
     fate: Fate | None = None,
@@ -125,6 +131,7 @@ def episodes(
 
     Args:
         step: Only this step's, and those of the evaluation after it.
+        group: Only the episode of this id, such as step-000003:17, and the rest of its group.
         env: Only this environment's.
         outcome: Only those that ended so.
         fate: Only those that training treated so.
@@ -137,6 +144,7 @@ def episodes(
     found = client().episodes(
         run,
         step=step,
+        group=group,
         env=env,
         outcome=outcome,
         fate=fate,

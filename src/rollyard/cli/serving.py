@@ -69,7 +69,7 @@ def server(
     model: list[str] | None = None,
     allow: list[str] | None = None,
 ) -> None:
-    """Serve this machine's ROLLYARD_HOME to a team. They set ROLLYARD_URL and ROLLYARD_TOKEN.
+    """Serve this machine's ROLLYARD_HOME: the dashboard, and the API. A team sets ROLLYARD_URL and ROLLYARD_TOKEN.
 
     Args:
         host: The address to listen on. Traffic is not encrypted: beyond a network that you trust, use a TLS proxy.
@@ -88,9 +88,12 @@ def server(
     has_tokens = any(not token.revoked for token in Client(url="").tokens())
     models = [str(Path(each).resolve()) if Path(each).is_dir() else each for each in model or ()]
     listener, url = serving.listen(host, port)
-    say(f"Serving {home()} at {url}", to=err)
+    say(f"Serving {home()} at {url}, with the dashboard", to=err)
     if not has_tokens:
-        say("Every request needs a token, and there is none yet: run `rollyard tokens create` on this machine.", to=err)
+        say(
+            "Every request needs a token, and there is none yet: run `rollyard tokens create NAME` on this machine.",
+            to=err,
+        )
     with suppress(KeyboardInterrupt):
         block_on(
             partial(

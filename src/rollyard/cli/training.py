@@ -8,12 +8,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from rollyard.cli import views
-from rollyard.cli.options import Config, Detach, Output, client, overrides
+from rollyard.cli.options import Config, Detach, Model, Output, client, overrides
 from rollyard.cli.terminal import complain, err, print_json, print_table, say
 from rollyard.config import PlaySettings, Settings
 from rollyard.records import Run
-
-Model = Annotated[str | None, Parameter(name="-m", help="Short for --model.")]
 
 
 def train(
@@ -37,7 +35,7 @@ def train(
     from rollyard.planning import plan
 
     chosen, display = backend.choose(), Display()
-    job = plan(envs, config, overrides(flags) | ({"model": short_model} if short_model else {}), server=chosen.url)
+    job = plan(envs, config, overrides(flags, short_model), server=chosen.url)
     if not dry_run:
         return conclude(
             display.watch(chosen, partial(training.train, chosen, job, display, detach=detach)), output, detach
@@ -53,14 +51,20 @@ def conclude(run: Run, output: str, detached: bool) -> int:
         complain(f"run {run.id} failed. {run.reason}")
     elif run.reason:
         say(run.reason, "yellow", to=err)
+    with client() as rollyard:
+        diagnosis = rollyard.diagnosis(run.id) if run.step and not detached else []
+        steps = rollyard.metrics(run.id) if run.step and not detached else []
     if output == "json":
-        print_json(run)
+        print_json(vars(run) | {"diagnosis": diagnosis})
     elif detached:
         say(run.id)
         say(f"It is {run.state}. To follow it: rollyard runs logs -f {run.id}", to=err)
-    elif run.state != "failed":
+    elif run.state == "failed":
+        views.show_diagnosis(diagnosis, run.id, [])
+    else:
         _show_change(run)
         views.show_evaluations(run.evals)
+        views.show_diagnosis(diagnosis, run.id, steps)
         say(f"\nRun {run.id} {run.state} at step {run.step}. See each step with: rollyard runs metrics {run.id}")
         if run.weights:
             here = f"The weights are in {run.weights}. " * Path(run.weights).exists()
@@ -111,7 +115,7 @@ def evaluate(
     from rollyard.planning import plan, with_eval_size
 
     chosen, display = backend.choose(), Display()
-    given = overrides(flags) | ({"model": short_model} if short_model else {})
+    given = overrides(flags, short_model)
     job = plan([folder], config, with_eval_size(given, num_tasks, group_size), server=chosen.url)
     report = display.watch(
         chosen, partial(training.evaluate, chosen, job, display, base_url=base_url, api_key_env=api_key_env)

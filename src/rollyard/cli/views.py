@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.table import Table
 
+from rollyard.checks.diagnosis import Diagnosis, time_spent
 from rollyard.cli.terminal import number, out, plain, print_fields, print_table, say
 from rollyard.records import Message, Report, Run
 
@@ -95,6 +96,18 @@ def show_run(run: Run) -> None:
         fields | {key: getattr(run, key) for key in ("model", "envs", "project", "created", "folder", "weights")}
     )
     show_evaluations(run.evals)
+
+
+def show_diagnosis(diagnosis: Sequence[Diagnosis], run: str, steps: Sequence[Mapping[str, Any]]) -> None:
+    if total := sum((spent := time_spent(steps)).values()):
+        say(
+            f"\nSteps took {total:,.0f} s: "
+            + ", ".join(f"{seconds / total:.0%} {part}" for part, seconds in spent.items())
+        )
+    for each in diagnosis:
+        say(f"\n{each.name}: {each.message}. {each.remedy}.", "yellow" if each.level == "warning" else "")
+        for id in each.episodes[:1]:
+            say(f"  rollyard runs episodes {run} --group {id}", "dim")
 
 
 def show_metrics(steps: Sequence[Mapping[str, Any]]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from rollyard.checks.diagnosis import Diagnosis
 from rollyard.client import backend, following
 from rollyard.control import results, runs, tokens
 from rollyard.control.names import TTL, version_name
@@ -163,6 +164,7 @@ class AsyncClient:
         run: str,
         *,
         step: int | None = None,
+        group: str | None = None,
         env: str | None = None,
         outcome: Outcome | None = None,
         fate: Fate | None = None,
@@ -170,11 +172,15 @@ class AsyncClient:
         max_reward: float | None = None,
         limit: int | None = None,
     ) -> list[dict[str, Any]]:
-        """In the order played."""
-        filters = step, env, outcome, fate, min_reward, max_reward
+        """In the order played. `group` is the id of one of its episodes."""
+        filters = step, group, env, outcome, fate, min_reward, max_reward
         return await _collect(
             lambda cursor, size: self._call(results.list_episodes, run, *filters, cursor, size), limit
         )
+
+    async def diagnosis(self, run: str) -> list[Diagnosis]:
+        """What its latest steps say about why it learns, or does not."""
+        return await self._call(results.diagnose_run, run)
 
     async def checkpoints(self, run: str) -> list[results.Checkpoint]:
         return await self._call(results.list_checkpoints, run)

@@ -133,6 +133,7 @@ class Client:
     settings = _blocking(AsyncClient.settings)
     metrics = _blocking(AsyncClient.metrics)
     episodes = _blocking(AsyncClient.episodes)
+    diagnosis = _blocking(AsyncClient.diagnosis)
     checkpoints = _blocking(AsyncClient.checkpoints)
     export = _blocking(AsyncClient.export)
     models = _blocking(AsyncClient.models)

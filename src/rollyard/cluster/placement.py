@@ -22,6 +22,7 @@ from rollyard.config import Settings
 from rollyard.control.operation import Caller, threaded
 from rollyard.planning import system_prompt
 from rollyard.sampling.vllm import Adapter
+from rollyard.store.files import write_text
 from rollyard.store.runs import RunFolder
 from rollyard.training.loop import Parts
 from rollyard.training.publishing import publisher, to_vllm
@@ -68,6 +69,7 @@ async def place(settings: Settings, caller: Caller, folder: RunFolder, stack: As
     send = to_replicas
     if settings.sampling.url:
         send = to_vllm(assembly.vllm_sampler(settings, stack, is_publisher=True), folder, settings, stack, announce)
+    write_text(folder.tokenizer, await workers[0].call("tokenizer"))
     training, held_out = await workers[0].call("describe")
     return Parts(training, held_out, rollouts, trainer, publisher(trainer, send))
 

@@ -64,6 +64,9 @@ class RolloutWorker:
         placed = [Placed(each.name, each.size, number) for number, each in enumerate([*self.training, *self.held_out])]
         return placed[: len(self.training)], placed[len(self.training) :]
 
+    async def tokenizer(self) -> str:
+        return self.policy.template.encoder.as_json()
+
     async def adopt(self, weights: Weights) -> None:
         if weights.serial > self.newest.weights.serial:
             self.newest.weights = weights

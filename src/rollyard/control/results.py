@@ -1,15 +1,19 @@
 """Reading what a run has left: its log, settings, metrics, episodes and checkpoints."""
 
+import math
 from dataclasses import dataclass
+from itertools import dropwhile, islice
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from rollyard.checks.diagnosis import Diagnosis, diagnose
 from rollyard.control import run_index
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, page, threaded
 from rollyard.errors import NotFound
 from rollyard.records import Fate, Outcome
 from rollyard.store import logs
+from rollyard.store.episodes import file_name
 from rollyard.store.logs import LogPage
 from rollyard.store.runs import RunFolder
 
@@ -61,6 +65,7 @@ def list_episodes(
     caller: Caller,
     run: Text,
     step: Number | None = None,
+    group: Text | None = None,
     env: Text | None = None,
     outcome: Outcome | None = None,
     fate: Fate | None = None,
@@ -69,7 +74,10 @@ def list_episodes(
     cursor: Text | None = None,
     limit: Limit = 100,
 ) -> Page[dict[str, Any]]:
-    """In the order played. A dropped episode has no reward, so it matches no bound on one."""
+    """In the order played. A dropped episode has no reward, so it matches no bound on one.
+
+    `group` is the id of one of its episodes.
+    """
     equal = {key: value for key, value in {"env": env, "outcome": outcome, "fate": fate}.items() if value}
 
     def matches(episode: dict[str, Any]) -> bool:
@@ -80,8 +88,31 @@ def list_episodes(
             and (max_reward is None or (reward is not None and reward <= max_reward))
         )
 
-    episodes = run_index.find(caller, run).episodes.read(step=step, after=cursor)
+    def may_match(summary: dict[str, Any]) -> bool:
+        low, high = summary["reward_range"] or (math.inf, -math.inf)
+        counts = {"env": summary["envs"], "outcome": summary["outcomes"], "fate": summary["fates"]}
+        is_in_range = (min_reward is None or high >= min_reward) and (max_reward is None or low <= max_reward)
+        return "stale" in summary["fates"] or (
+            is_in_range and all(value in counts[key] for key, value in equal.items())
+        )
+
+    folder = run_index.find(caller, run)
+    if group:
+        rest = dropwhile(lambda episode: episode["id"] != cursor, members := folder.episodes.group_of(group))
+        return page(filter(matches, islice(rest, 1, None) if cursor else members), limit, lambda episode: episode["id"])
+    # The metrics count what each step's file holds, but for its stale groups, and so serve as an index.
+    is_filtered = bool(equal) or (min_reward, max_reward) != (None, None)
+    skip = {file_name(each["step"]) for each in folder.metrics() if not may_match(each)} if is_filtered else ()
+    episodes = folder.episodes.read(step=step, after=cursor, skip=skip)
     return page(filter(matches, episodes), limit, lambda episode: episode["id"])
+
+
+@operation("GET", "/runs/{run}/diagnosis")
+@threaded
+def diagnose_run(caller: Caller, run: Text) -> list[Diagnosis]:
+    """What its latest steps say about why it learns, or does not."""
+    folder = run_index.find(caller, run)
+    return diagnose(folder.current(), folder.metrics(), folder.episodes)
 
 
 @operation("GET", "/runs/{run}/checkpoints")

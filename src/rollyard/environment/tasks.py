@@ -3,8 +3,11 @@
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
+
+import anyio
 
 from rollyard.concurrency import call
 from rollyard.environment.messages import checked_messages
@@ -13,6 +16,8 @@ from rollyard.records import Message
 from rollyard.rows import read_rows
 
 TaskSource: TypeAlias = str | os.PathLike[str] | Sequence[Mapping[str, Any]] | Callable[[int], Any]
+
+_MOST_MADE, _TIME_TO_MAKE = 32, 2
 
 
 class Task(dict[str, Any]):
@@ -61,6 +66,19 @@ class Tasks:
         """A copy, so that nothing an episode does to its task can reach another."""
         row = await call(None, self._source, index) if self.size is None else self._source[index]
         return copy.deepcopy(self._checked(row, f"{self._keyword}({index})"))
+
+    async def first(self, most: int) -> list[Task]:
+        """Not copies. A function is asked for only a few."""
+        if self.size is None:
+            rows = []
+            with (
+                anyio.move_on_after(_TIME_TO_MAKE),
+                suppress(Exception),
+            ):  # a task that fails is for its episode to report
+                for index in range(min(most, _MOST_MADE)):
+                    rows.append(await self.get(index))
+            return rows
+        return [Task(self._source[index]) for index in range(min(most, self.size))]
 
     def _checked(self, row: Any, where: str) -> Task:
         if not isinstance(row, Mapping):

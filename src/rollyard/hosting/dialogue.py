@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from rollyard.config import validate
+from rollyard.environment.inspection import inspect
 from rollyard.environment.session import LocalSession
 from rollyard.errors import InputError, Unavailable, with_author_frames
 from rollyard.hosting.opening import Local
@@ -67,9 +68,9 @@ class Dialogue:
                 return frame("state", self._state)
             case "describe":
                 training, held_out = self._local.training, self._local.held_out
-                names = sorted(self._local.tool_names)
+                sizes, names = (training.size, held_out.size if held_out else 0), sorted(self._local.tool_names)
                 return frame(
-                    "description", Description(training.name, training.size, held_out.size if held_out else 0, names)
+                    "description", Description(training.name, *sizes, names, await inspect(training, held_out))
                 )
             case "close":
                 return None

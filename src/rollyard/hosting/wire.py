@@ -13,7 +13,7 @@ from pydantic import Field
 
 from rollyard.config import LimitOverrides, RewardRules, Table
 from rollyard.errors import RollyardError
-from rollyard.records import Ask, Call, Grade, Limits, Message, Outcome, ToolSchema, Usage
+from rollyard.records import Ask, Call, Finding, Grade, Limits, Message, Outcome, ToolSchema, Usage
 
 LONGEST_FRAME = 32 << 20
 
@@ -109,6 +109,7 @@ class Description:
     eval_tasks: int | None
     """0 if there are none."""
     tool_names: list[str]
+    findings: list[Finding] = field(default_factory=list)
 
 
 class Refusal(RollyardError):

@@ -1,4 +1,4 @@
-"""Whether a sampler in another program really samples from the policy."""
+"""Whether two ways to the same log-probabilities agree."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,10 @@ _FAR = 0.5
 
 @torch.no_grad()
 def audit(network: Network, batch: Sequence[Lesson], temperature: float, url: str) -> None:
-    """In bfloat16 no fixed gap tells a fault from rounding. So it asks what would explain the figures better."""
+    """Raise if the server at the URL has not sampled from the policy.
+
+    In bfloat16 no fixed gap tells a fault from rounding. So this asks what else would explain the figures better.
+    """
     traces = [trace for lesson in batch for trace in lesson.traces if set(trace.versions) == {network.version}][:_TURNS]
     if not traces:
         return
@@ -38,3 +41,15 @@ def audit(network: Network, batch: Sequence[Lesson], temperature: float, url: st
         )
     if own > _FAR:
         raise RollyardError(f"{url} serves another model: its log-probabilities are off by {own:.2g} on average")
+
+
+@torch.no_grad()
+def tree_gap(network: Network, batch: Sequence[Lesson], temperature: float) -> float | None:
+    """The largest difference between the tree's log-probabilities and those of the model's own attention."""
+    traces = [trace for lesson in batch for trace in lesson.traces][:_TURNS]
+    if network.why_flat or not traces:
+        return None
+    tree = Forest(traces).logprobs(network, temperature)
+    with network.stock_attention():
+        flat = torch.cat([Forest([trace], flat=True).logprobs(network, temperature) for trace in traces])
+    return float((tree - flat).abs().max())

@@ -27,7 +27,7 @@ from rollyard.locks import lock
 log = logging.getLogger(__name__)
 
 CORE = ("anyio", "docstring-parser", "platformdirs", "pydantic", "tomli-w")
-TOOLS = ("bm25s", "httpx", "mcp", "numpy", "pyarrow", "starlette", "tenacity", "uvicorn", "websockets")
+TOOLS = ("bm25s", "httpx", "jsonschema", "mcp", "numpy", "pyarrow", "starlette", "tenacity", "uvicorn", "websockets")
 HOST = ("cyclopts", "fastapi", "packaging", "rich", "uvloop")
 """What `rollyard host` needs on top of the other two."""
 

@@ -1,6 +1,7 @@
 """The device and type that suit this machine, and its memory."""
 
 import ctypes
+import resource
 import sys
 from pathlib import Path
 
@@ -38,6 +39,14 @@ def free_memory(device: torch.device) -> int:
         held = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + held
     return int(psutil.virtual_memory().available)
+
+
+def memory_use(device: torch.device) -> tuple[int, int]:
+    """The most bytes that this process has held, and how many there are."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device), torch.cuda.mem_get_info(device)[1]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak, psutil.virtual_memory().total
 
 
 def keep_freed_memory() -> None:

@@ -58,6 +58,7 @@ class Network:
         self._autocast = autocast
         self._on_update: list[Callable[[], None]] = []
         self.body, self._head = _halves(model)
+        self._stock_attention = model.config._attn_implementation
         self.bytes_per_node = 0
         """What a cache takes for each token."""
         with torch.no_grad():
@@ -129,6 +130,18 @@ class Network:
                     layer.forward = forward
                 else:
                     del layer.forward
+
+    @contextmanager
+    def stock_attention(self) -> Iterator[None]:
+        self.model.set_attn_implementation(self._stock_attention)
+        try:
+            yield
+        finally:
+            self.model.set_attn_implementation(IMPLEMENTATION)
+
+    @property
+    def is_float32(self) -> bool:
+        return (self._autocast or self.model.dtype) == torch.float32
 
     def frozen_copy(self) -> "Network":
         twin = copy.copy(self)
@@ -215,14 +228,13 @@ class Network:
         others = set(getattr(self.model.config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_LAYERS
         if others or any(isinstance(module, torch.nn.Conv1d) for module in self.model.modules()):
             return f"it has {' and '.join(sorted(others)) or 'recurrent'} layers"
-        stock = self.model.config._attn_implementation
         try:
             self.model.set_attn_implementation(IMPLEMENTATION)
             states, cache = self._probe_tree()
         except Exception as error:
             return f"its code does not take a custom attention ({one_line(error)})"
         finally:
-            self.model.set_attn_implementation(stock)
+            self.model.set_attn_implementation(self._stock_attention)
         if not (cache.tables and self._agrees(self.logits(states))):
             return "its layers do not all go through transformers' attention interface"
         self.model.set_attn_implementation(IMPLEMENTATION)
@@ -233,7 +245,7 @@ class Network:
         """Whether these are the stock model's logits for the probe."""
         with self._precision():
             stock = self.model(input_ids=torch.tensor(_PROBE, device=self.device), use_cache=False).logits.flatten(0, 1)
-        tolerance = 1e-3 if (self._autocast or self.model.dtype) == torch.float32 else 0.1
+        tolerance = 1e-3 if self.is_float32 else 0.1
         return bool((logits - stock).norm() <= tolerance * stock.float().norm())
 
 

@@ -1,5 +1,7 @@
 """The episode loop."""
 
+import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
@@ -23,6 +25,7 @@ from rollyard.records import (
     Verdict,
 )
 
+T = TypeVar("T")
 Tasks = TypeVar("Tasks", bound=TaskList)
 
 
@@ -46,6 +49,14 @@ class _Transcript:
     messages: list[Message] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     preamble: int = 0
+    seconds: float = 0
+
+    async def timed(self, job: Awaitable[T]) -> T:
+        started = time.monotonic()
+        try:
+            return await job
+        finally:
+            self.seconds += time.monotonic() - started
 
 
 class _PromptTooLong(Unavailable):
@@ -75,10 +86,10 @@ class Player:
         session, transcript = assignment.tasks.session(), _Transcript()
         failure: Unavailable | None = None
         try:
-            opening = await session.reset(assignment.task, assignment.seed, self.system_prompt)
+            opening = await transcript.timed(session.reset(assignment.task, assignment.seed, self.system_prompt))
             outcome = await self._converse(session, opening, transcript, seed)
             last = transcript.turns[-1]
-            verdict = await session.finish(outcome, last.message if last.cut else None)
+            verdict = await transcript.timed(session.finish(outcome, last.message if last.cut else None))
         except Unavailable as error:
             verdict, failure = Verdict("environment_failure"), error
         finally:
@@ -117,7 +128,7 @@ class Player:
             transcript.messages.append(turn.message)
             if turn.cut:
                 return "token_limit"
-            observation = await session.step(turn.message, turn.usage)
+            observation = await transcript.timed(session.step(turn.message, turn.usage))
             transcript.messages += observation.messages
             if observation.outcome:
                 return observation.outcome

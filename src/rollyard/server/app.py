@@ -1,4 +1,4 @@
-"""The server: its routes, and the queue of runs beside them."""
+"""The server: its routes and pages, and the queue of runs beside them."""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from importlib.metadata import version
 import anyio
 from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollyard import serving
 from rollyard.control import supervision, versions
@@ -17,7 +17,8 @@ from rollyard.errors import RollyardError
 from rollyard.hosting.wire import LONGEST_FRAME
 from rollyard.leasing.ledger import survey
 from rollyard.leasing.pool import current_pool
-from rollyard.server.access import HEALTH, Gate
+from rollyard.server.access import HEALTH, Callers, Gate
+from rollyard.server.dashboard.app import Dashboard
 from rollyard.server.errors import HANDLED, handle_error
 from rollyard.server.monitoring import Monitor
 from rollyard.server.routes import build_router
@@ -49,7 +50,14 @@ def build_app(rules: Caller) -> ASGIApp:
         return {"status": "healthy"}
 
     app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    return monitor.timing(Gate(serving.BodyLimit(app, _largest_body), rules))
+    callers = Callers(rules)
+    api = monitor.timing(Gate(serving.BodyLimit(app, _largest_body), callers))
+    pages = serving.BodyLimit(Dashboard(callers).app, lambda _: 1 << 20)
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        await (api if scope["path"].startswith("/v1") else pages)(scope, receive, send)
+
+    return route
 
 
 async def serve(listener: socket.socket, *, slots: int, capacity: int, rules: Caller) -> None:

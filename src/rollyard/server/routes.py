@@ -8,13 +8,13 @@ import pydantic
 import pydantic_core
 from fastapi import APIRouter, Request, Response
 
-from rollyard.control import leases, models, results, runs, tokens, versions
+from rollyard.control import leases, models, results, runs, searches, tokens, versions
 from rollyard.control.operation import Operation
 from rollyard.server.errors import ErrorBody
 
 OPERATIONS: list[Operation[..., Any]] = [
     value
-    for module in (versions, leases, runs, results, models, tokens)
+    for module in (versions, leases, runs, results, searches, models, tokens)
     for value in vars(module).values()
     if isinstance(value, Operation)
 ]

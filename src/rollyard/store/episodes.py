@@ -1,7 +1,8 @@
 """A run's episodes: a file for each step and each evaluation, and a line for each episode."""
 
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
@@ -18,28 +19,52 @@ class Episodes:
 
     def add(self, step: int, groups: Sequence[Sequence[EpisodeRecord]], *, evaluation: int | None = None) -> None:
         """`evaluation` is the number of the held-out environment."""
-        name = f"step-{step:06}" if evaluation is None else f"eval-{step:06}-{evaluation}"
+        name = file_name(step, evaluation)
         rows = ({"group": number} | stored(episode) for number, group in enumerate(groups) for episode in group)
         self._folder.mkdir(exist_ok=True)
         write_text(self._folder / f"{name}.jsonl", "".join(map(encode, rows)))
 
-    def read(self, *, step: int | None = None, after: str | None = None) -> Iterator[dict[str, Any]]:
-        """In the order played. Each has its `step`, and an `id` that `after` takes."""
+    def read(
+        self, *, step: int | None = None, after: str | None = None, skip: Container[str] = ()
+    ) -> Iterator[dict[str, Any]]:
+        """In the order played. Each has its `step`, and an `id` that `after` takes. `skip` has names of files."""
         name, _, line = (after or "step-0:-1").partition(":")
         try:
-            start, skip = _place(name), int(line) + 1
+            start, first = _place(name), int(line) + 1
         except (ValueError, IndexError):
             raise InputError(f'"{after}" is not an episode\'s id') from None
-        for place, file in sorted((_place(file.stem), file) for file in self._folder.glob("*.jsonl")):
-            if place >= start and step in (None, place[0]):
+        for place, file in sorted(
+            (_place(file.stem), file)
+            for file in self._folder.glob(f"*-{step:06}*.jsonl" if step is not None else "*.jsonl")
+        ):
+            if place >= start and step in (None, place[0]) and file.stem not in skip:
                 with suppress(FileNotFoundError), file.open("rb") as lines:
-                    for number, text in islice(enumerate(lines), skip if place == start else 0, None):
+                    for number, text in islice(enumerate(lines), first if place == start else 0, None):
                         yield {"id": f"{file.stem}:{number}", "step": place[0]} | decode(text, file)
+
+    def group(self, name: str, number: int) -> list[dict[str, Any]]:
+        """Only its own lines of the file are parsed."""
+        file, mark = self._folder / f"{name}.jsonl", encode({"group": number}).removesuffix("}\n").encode() + b","
+        with suppress(FileNotFoundError), file.open("rb") as lines:
+            found = ((line, text) for line, text in enumerate(lines) if text.startswith(mark))
+            return [{"id": f"{name}:{line}", "step": _place(name)[0]} | decode(text, file) for line, text in found]
+        return []
+
+    def group_of(self, id: str) -> list[dict[str, Any]]:
+        if found := re.fullmatch(r"(step-\d{6,9}|eval-\d{6,9}-\d{1,9}):(\d{1,9})", id):
+            with suppress(FileNotFoundError), (file := self._folder / f"{found[1]}.jsonl").open("rb") as lines:
+                for text in islice(lines, int(found[2]), int(found[2]) + 1):
+                    return self.group(found[1], decode(text, file)["group"])
+        return []
 
     def forget_after(self, step: int) -> None:
         for file in self._folder.glob("*"):
             if file.suffix != ".jsonl" or _place(file.stem)[0] > step:
                 file.unlink()
+
+
+def file_name(step: int, evaluation: int | None = None) -> str:
+    return f"step-{step:06}" if evaluation is None else f"eval-{step:06}-{evaluation}"
 
 
 def _place(name: str) -> tuple[int, ...]:

@@ -38,6 +38,8 @@ class RunFolder:
         self.log = self.path / "log.txt"
         self.start = self.path / "start"
         """The weights that the run starts from, if not the model's own."""
+        self.tokenizer = self.path / "tokenizer.json"
+        """For reading the episodes' ids."""
         self.stop_request = self.path / "stop"
 
     def claim(self, wait: float = 0) -> Lock | None:

@@ -24,7 +24,7 @@ from rollyard.store.runs import RunFolder
 from rollyard.training.checkpointing import Checkpointer, Progress
 from rollyard.training.evaluation import evaluate
 from rollyard.training.reports import step_metrics
-from rollyard.training.stalls import Stall, StallDetector
+from rollyard.training.stalls import Bests, Stall, StallDetector
 from rollyard.training.tracking import Tracker
 from rollyard.training.watcher import Watcher
 
@@ -51,6 +51,7 @@ class Training(Generic[Tasks]):
 
     def __post_init__(self) -> None:
         self._checkpointer = Checkpointer(self.folder, self.parts.trainer, self.settings.checkpoints.keep)
+        self._bests = Bests()
         self._progress: Progress | None = None
         """None while the weights are ahead of the records, when a checkpoint would not be that of any step."""
 
@@ -72,7 +73,7 @@ class Training(Generic[Tasks]):
         settings = self.settings
         progress = self._progress = await self._checkpointer.restore([tasks.size for tasks in self.parts.training])
         await self.parts.publish()
-        stalls = StallDetector(settings.patience, learned=progress.learned)
+        stalls = StallDetector(settings.patience, self._bests, learned=progress.learned)
         stall = progress.stall if progress.step == settings.max_steps else None  # with steps left, it gets another try
         await self._take_stock(progress, stall)
         async with self._supply(progress) as supply:
@@ -108,6 +109,7 @@ class Training(Generic[Tasks]):
         metrics = step_metrics(
             step, version, groups, stale, update, sampling=played - started, training=time.monotonic() - played
         )
+        metrics["perfect"] = self._bests.count_perfect(episodes)
         self.folder.episodes.add(step, [*groups, *stale])
         self.folder.add_metrics(metrics)
         self.folder.update(step=step)

@@ -54,6 +54,7 @@ def step_metrics(
     episodes = [episode for group in groups for episode in group]
     turns = [turn for episode in episodes for turn in episode.turns]
     logprobs = [logprob for turn in turns if turn.trace for logprob in turn.trace.logprobs]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
     by_env = {
         env: [each for each in episodes if each.env == env] for env in dict.fromkeys(each.env for each in episodes)
     }
@@ -62,7 +63,11 @@ def step_metrics(
         "seconds": sampling + training,
         "sampling_seconds": sampling,
         "training_seconds": training,
+        "environment_seconds": max(episode.seconds for episode in episodes),
         **_summary(episodes),
+        "reward_range": [min(rewards), max(rewards)] if rewards else None,
+        "groups": len(groups),
+        "groups_with_signal": sum(any(episode.advantage for episode in group) for group in groups),
         "envs": {env: _summary(its) for env, its in by_env.items()},
         "fates": dict(Counter(episode.fate for group in (*groups, *stale) for episode in group)),
         "version": version,

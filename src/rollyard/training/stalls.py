@@ -19,8 +19,31 @@ class Stall(NamedTuple):
     is_fault: bool
 
 
+class Bests:
+    """No reward declares its maximum, so this keeps the range that each has been seen to have."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, str], tuple[float, float]] = defaultdict(lambda: (math.inf, -math.inf))
+
+    def count_perfect(self, episodes: Sequence[EpisodeRecord]) -> int:
+        """Take in a step's episodes."""
+        for episode in episodes:
+            for name, value in _rewarded(episode):
+                worst, best = self._seen[episode.env, name]
+                self._seen[episode.env, name] = min(worst, value), max(best, value)
+        return sum(map(self.is_perfect, episodes))
+
+    def is_perfect(self, episode: EpisodeRecord) -> bool:
+        """Each reward must be at its best yet, and that must be 1 or more, or a gain."""
+        ranges = [(value, *self._seen[episode.env, name]) for name, value in _rewarded(episode)]
+        at_best = all(value == best and (best >= 1 or best > worst) for value, worst, best in ranges)
+        earned = settle("completed", episode.grades, RewardRules()).reward  # as opposed to set by an override
+        return not _failed(episode) and episode.reward == earned and bool(ranges) and at_best
+
+
 class StallDetector:
-    def __init__(self, patience: int, *, learned: bool = False) -> None:
+    def __init__(self, patience: int, bests: Bests, *, learned: bool = False) -> None:
+        self._bests = bests
         self._patience = patience or math.inf
         self.learned = learned
         self._steps = 0
@@ -28,15 +51,10 @@ class StallDetector:
         self._quiet_groups = 0
         self._quiet: list[EpisodeRecord] = []
         """The episodes since the last step that had any signal."""
-        self._seen: dict[tuple[str, str], tuple[float, float]] = defaultdict(lambda: (math.inf, -math.inf))
 
     def observe(self, groups: Sequence[Sequence[EpisodeRecord]]) -> Stall | None:
         """Take in a step. A result means that the run should end."""
         episodes = [episode for group in groups for episode in group]
-        for episode in episodes:
-            for name, value in _rewarded(episode):
-                worst, best = self._seen[episode.env, name]
-                self._seen[episode.env, name] = min(worst, value), max(best, value)
         self._steps += 1
         self._failed_steps = self._failed_steps + 1 if all(map(_failed, episodes)) else 0
         if any(episode.advantage for episode in episodes):
@@ -61,7 +79,7 @@ class StallDetector:
                 f"Every episode failed or was dropped ({outcomes}). The commonest cause: {cause}", is_fault=True
             )
         scored = [episode for episode in self._quiet if not _failed(episode)]
-        if scored and all(map(self._is_perfect, scored)):
+        if scored and all(map(self._bests.is_perfect, scored)):
             reason = f"Mastered: the last {self._quiet_groups} groups earned full reward. Add harder tasks to go on."
             return Stall(reason, is_fault=False)
         means = ", ".join(f"{name} {value:.3g}" for name, value in report.rewards.items())
@@ -71,13 +89,6 @@ class StallDetector:
             "a larger model. If they are not, check that the reward depends on the reply.",
             is_fault=not self.learned,
         )
-
-    def _is_perfect(self, episode: EpisodeRecord) -> bool:
-        """No maximum is declared. So each reward must be at its best yet, and that must be 1 or more, or a gain."""
-        ranges = [(value, *self._seen[episode.env, name]) for name, value in _rewarded(episode)]
-        at_best = all(value == best and (best >= 1 or best > worst) for value, worst, best in ranges)
-        earned = settle("completed", episode.grades, RewardRules()).reward  # as opposed to set by an override
-        return episode.reward == earned and bool(ranges) and at_best
 
 
 def _rewarded(episode: EpisodeRecord) -> list[tuple[str, float]]:

@@ -1,0 +1,157 @@
+"""The checks that play episodes with no model. They go through training's own door, so any environment will do."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
+from random import Random
+
+from rollyard.checks.probes import EXPLORER, JUNK, Probe, lazy
+from rollyard.concurrency import gather
+from rollyard.config import RewardRules
+from rollyard.environment.environment import WORLD
+from rollyard.environment.session import LocalTaskSet
+from rollyard.outcomes import PLATFORM_FAILURES, rule_for
+from rollyard.records import EpisodeRecord, Finding, Missing, TaskSet
+from rollyard.rollout.episode import Assignment, Player
+
+_TASKS, _REPEATED, _FIRST_LOOK = 12, 3, 3
+_MOSTLY = 0.75
+
+
+class Behaviour:
+    def __init__(self, tasks: TaskSet, rules: RewardRules, system_prompt: str | None) -> None:
+        self._tasks, self._rules, self._system_prompt = tasks, rules, system_prompt
+        self._sample = Random(0).sample(range(tasks.size or 100), min(tasks.size or _TASKS, _TASKS))
+        self.played: list[tuple[Probe, EpisodeRecord]] = []
+
+    async def check(self, reopen: Callable[[], Awaitable[TaskSet]]) -> list[Finding]:
+        """`reopen` gives the same tasks from a new copy of the environment."""
+        findings = await self._repeatability(reopen)
+        for probe in lazy(await self._answers()):
+            findings += await self._laziness(probe)
+        await gather(partial(self._play, probe, task) for probe in JUNK for task in self._sample[:2])
+        return [*findings, *self._failures(), *self._overrides()]
+
+    async def _play(self, probe: Probe, task: int, tasks: TaskSet | None = None) -> EpisodeRecord:
+        player = Player(probe, self._rules, self._system_prompt, retry_delays=(0.2,))
+        self.played.append((probe, episode := await player.play(Assignment(tasks or self._tasks, task, task), 0)))
+        return episode
+
+    async def _repeatability(self, reopen: Callable[[], Awaitable[TaskSet]]) -> list[Finding]:
+        """If a new copy of the environment repeats what the old one no longer does, the old one has kept something."""
+        sample = (self._sample * _REPEATED)[:_REPEATED]
+
+        async def in_turn(tasks: TaskSet | None = None) -> list[EpisodeRecord]:
+            return [await self._play(EXPLORER, task, tasks) for task in sample]
+
+        first = await in_turn()
+        later = _difference(first, await in_turn())
+        later = later or _difference(
+            first * 2, await gather(partial(self._play, EXPLORER, task) for task in sample * 2)
+        )
+        if not later:
+            return []
+        if not _difference(first, await in_turn(await reopen())):
+            remedy = "Keep state in the world's instance, and not in a global, a class attribute or a shared file"
+            return [Finding("isolation", "error", "state leaks from one episode into another", later, remedy)]
+        remedy = "Take random numbers from episode.rng, and leave clocks out: a group's episodes are compared"
+        is_noise = "reward" in later.partition(":")[0]  # as from a judge
+        return [
+            Finding(
+                "determinism",
+                "warning" if is_noise else "error",
+                "the same seed gives different episodes",
+                later,
+                remedy,
+            )
+        ]
+
+    async def _laziness(self, probe: Probe) -> list[Finding]:
+        episodes = await gather(partial(self._play, probe, task) for task in self._sample[:_FIRST_LOOK])
+        if any(map(_is_full, episodes)):
+            episodes += await gather(partial(self._play, probe, task) for task in self._sample[_FIRST_LOOK:])
+        full = [episode for episode in episodes if _is_full(episode)]
+        is_one_answer = probe.name.startswith("the fixed") and len(episodes) < _TASKS  # too few tasks to tell
+        if len(full) <= _MOSTLY * len(episodes) or is_one_answer:
+            return []
+        evidence = f"{len(full)} of {len(episodes)} tasks; on task {full[0].task} it earned {full[0].reward:g}"
+        remedy = "Compare the whole reply, or one marked part of it, with the answer; and vary the answers"
+        return [Finding("lazy", "error", f"{probe.name} earns full reward", evidence, remedy)]
+
+    async def _answers(self) -> list[str]:
+        if not isinstance(self._tasks, LocalTaskSet):  # a version keeps its answers to itself
+            return []
+        rows = [await self._tasks.tasks.get(task) for task in self._sample]
+        values = (value for row in rows for name, value in row.items() if str(name).strip().casefold() != "prompt")
+        texts = (str(value) for value in values if isinstance(value, str | int | float))
+        return [text for text, _ in Counter(text for text in texts if len(text) <= 200).most_common()]
+
+    def _failures(self) -> Iterator[Finding]:
+        failed = [(probe, each) for probe, each in self.played if each.outcome in PLATFORM_FAILURES]
+        if len(failed) == len(self.played) and failed[0][1].outcome == "environment_failure":
+            yield Finding("episodes", "error", "every episode fails", failed[0][1].error or "", "Correct that first")
+            return
+        for name in dict.fromkeys(name for _, episode in self.played for name in episode.grades):
+            grades = [(probe, each.grades[name].value) for probe, each in self.played if name in each.grades]
+            missing = [(probe, value.why) for probe, value in grades if isinstance(value, Missing)]
+            if (
+                bad := missing
+                if len(missing) == len(grades)
+                else [each for each in missing if each[1].startswith("gave")]
+            ):
+                message, evidence = (
+                    f'reward "{name}" is not always a finite number',
+                    f"for {bad[0][0].name}, it {bad[0][1]}",
+                )
+                yield Finding("rewards", "error", message, evidence, "Return a number or a bool on every path")
+        if dropped := [(probe, each) for probe, each in self.played if each.reward is None]:
+            probe, episode = dropped[0]
+            yield Finding(
+                "junk",
+                "error",
+                "a bad reply gets its episode dropped, so the policy could dodge a low score",
+                f"{probe.name}, on task {episode.task}: {episode.error or f'[rewards] drops {episode.outcome}'}",
+                "Catch what a bad reply can cause, and score it low",
+            )
+
+    def _overrides(self) -> Iterator[Finding]:
+        scored = [each for _, each in self.played if rule_for(each.outcome, self._rules) == "score"]
+        if not (worst := min(scored, key=lambda each: each.reward or 0, default=None)):
+            return
+        possible = {*self._rules.model_fields_set, *(episode.outcome for _, episode in self.played)}
+        if isinstance(self._tasks, LocalTaskSet) and self._tasks.environment._constraints:
+            possible.add("constraint_failure")
+        for outcome, rule in self._rules.model_dump().items():
+            if outcome in possible and not isinstance(rule, str) and rule > (worst.reward or 0):
+                yield Finding(
+                    "overrides",
+                    "warning",
+                    f"{outcome} pays more than an honest episode can, so the policy could learn to seek it",
+                    f"it pays {rule:g}, and an episode of task {worst.task} earned {worst.reward:g}",
+                    f"Set rewards.{outcome} below the lowest reward",
+                )
+
+
+def _is_full(episode: EpisodeRecord) -> bool:
+    """No maximum is declared, so each function is taken to top out at 1."""
+    grades = {name: grade for name, grade in episode.grades.items() if grade.weight > 0}
+    most = sum(grade.weight for name, grade in grades.items() if name != WORLD or len(grades) == 1)
+    return bool(most) and episode.reward is not None and episode.reward >= _MOSTLY * most
+
+
+def _difference(before: Sequence[EpisodeRecord], after: Sequence[EpisodeRecord]) -> str | None:
+    def parts(episode: EpisodeRecord) -> list[tuple[str, object]]:
+        said = [(f"message {number}", each.get("content")) for number, each in enumerate(episode.messages, 1)]
+        grades = [
+            (f'reward "{name}"', None if isinstance(each.value, Missing) else each.value)
+            for name, each in episode.grades.items()
+        ]
+        return [*said, ("the outcome", episode.outcome), *grades]
+
+    found = (
+        f"task {one.task}, {what}: first {old!r:.150}, then {new!r:.150}"
+        for one, other in zip(before, after, strict=True)
+        for (what, old), (_, new) in zip(parts(one), parts(other), strict=False)
+        if old != new
+    )
+    return min(found, key=lambda text: "reward" in text.partition(":")[0], default=None)
