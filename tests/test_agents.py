@@ -358,3 +358,17 @@ def test_the_calculator_learns_as_an_agent():
     print(before, after, sum(step["seconds"] for step in steps), max(step["logprob_gap"] for step in steps))
     assert after >= max(0.9, before + 0.3)
     assert all(step["logprob_gap"] < 1e-3 for step in steps)
+
+
+async def test_a_client_that_tires_of_a_slow_sampler_and_asks_again_loses_no_turn():
+    class Slow(ScriptedSampler):
+        async def sample(self, request):
+            await asyncio.sleep(0.7)
+            return await super().sample(request)
+
+    async def talk(create):
+        return (await create(GO, timeout=0.5)).choices[0].message.content
+
+    async with Table(env(talk, limits=Limits(turns=1))) as table:
+        episode = await table.play(TokenPolicy(Template(TOKENIZER), Slow(ids("four<|im_end|>")), Sampling()))
+    assert (episode.outcome, episode.reward) == ("completed", 4)

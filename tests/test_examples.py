@@ -33,6 +33,7 @@ def test_the_demo_teaches_a_real_model_to_use_the_calculator():
     assert all(report["episodes"] >= 64 for report in run["evals"])
     assert after >= max(0.9, before + 0.3)
     assert all(step["logprob_gap"] < 1e-3 for step in Client().metrics(run["id"]))
+    assert [each["name"] for each in run["diagnosis"]] in ([], ["mastered"])
 
     with Serving(run["id"]) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="secret") as client:
         questions = {"Multiply 4821 by 377.": "1817517", "Subtract 218 from 9001.": "8783"}

@@ -30,9 +30,9 @@ async def test_frozen_lake_is_played_in_words_and_shows_where_the_player_is():
         lake(is_slippery=False), "Down.", "left or right?", "jump", "DOWN", "right", "go down", "right", "right"
     )
     said = [each["content"] for each in episode.messages if each["role"] == "user"]
-    assert (episode.outcome, episode.reward) == ("completed", 1)
-    assert said[0] == "[S]FFF\nFHFH\nFFFH\nHFFG\nReply with one of: left, down, right, up."
-    assert "SFFF\n[F]HFH" in said[1]
+    assert (episode.outcome, episode.reward) == ("completed", 1 - 2)
+    assert said[0] == "[red S]FFF\nFHFH\nFFFH\nHFFG\nReply with one of: left, down, right, up."
+    assert "SFFF\n[red F]HFH" in said[1]
     assert [each.startswith("That is not one action") for each in said[1:5]] == [False, True, True, False]
 
 
@@ -108,6 +108,6 @@ async def test_a_judge_is_asked_again_and_never_by_too_many_at_once(serve):
         inside.release()
         return (429, {}) if next(numbers) in (0, 3, 6) else says('{"score": 1}')
 
-    async with Table(judged(serve(answer), max_concurrency=3)) as table:
+    async with Table(judged(serve(answer), max_concurrency=3), timeouts={"environment": 0.05}) as table:
         episodes = await gather([partial(table.play, Script("a"))] * 12)
     assert ({each.reward for each in episodes}, all(most), len(most)) == ({1}, True, 15)

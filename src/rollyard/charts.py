@@ -16,6 +16,8 @@ from rollyard.store.searches import Search
 
 WIDTH, HEIGHT = 440, 240
 _MOST_POINTS = 150
+_UNWANTED = r"<script.*?</script>|<!--.*?-->|<title>Pygal</title>"
+_STYLING = r'<defs>.*?</defs>| style="opacity: 0"| id="chart-[^"]*"'
 _COLOURS = ("#2f6fde", "#d9730d", "#1a8f5f", "#c8374f", "#8455d0", "#0e8fa3", "#8a7500", "#737b87")
 
 
@@ -45,6 +47,9 @@ class Chart:
             background="white",
             plot_background="white",
             colors=_COLOURS,
+            foreground="#444",
+            guide_stroke_color="#ddd",
+            major_guide_stroke_color="#ddd",
             font_family="sans-serif",
             opacity=1,
             title_font_size=13,
@@ -78,23 +83,23 @@ class Chart:
         for each in shown:
             values = [
                 {"value": (x, y), "label": f"{short(y)} at {_printable(self.labels.get(x) or short(x))}"}
-                | ({"ci": {"low": ends[0], "high": ends[1]}} if ends else {})
-                for (x, y), ends in zip(each.points, each.intervals or [None] * len(each.points), strict=True)
+                for x, y in each.points
             ]
-            has_dots = not each.is_line or len(values) <= 40
-            chart.add(
-                _printable(each.name),
-                values,
-                stroke=each.is_line,
-                show_dots=has_dots,
-                dots_size=2.2 if each.is_line else 3.2,
-            )
-        return re.sub(
-            r"<script.*?</script>|<!--.*?-->" + r"|<defs>.*?</defs>" * (not alone),
-            "",
-            chart.render(is_unicode=True),
-            flags=re.DOTALL,
-        )
+            dots = {"show_dots": not each.is_line or len(values) <= 40, "dots_size": 2.2 if each.is_line else 3.2}
+            chart.add(_printable(each.name), values, stroke=each.is_line, **dots)
+        # The library's own intervals fail on this kind of chart, so they are broken lines, in their series' colours.
+        barred = [index for index, each in enumerate(shown) if any(each.intervals)]
+        for each in map(shown.__getitem__, barred):
+            bars = [
+                [(x, ends[0]), (x, ends[1]), (x, None)]
+                for (x, _), ends in zip(each.points, each.intervals, strict=True)
+                if ends
+            ]
+            chart.add(None, [point for bar in bars for point in bar], show_dots=False, allow_interruptions=True)
+        text: str = chart.render(is_unicode=True)
+        for number, index in enumerate(barred, len(shown)):
+            text = text.replace(f'serie-{number} color-{number}"', f'interval color-{index}"')
+        return re.sub(_UNWANTED if alone else f"{_UNWANTED}|{_STYLING}", "", text, flags=re.DOTALL)
 
 
 def sheet(charts: Sequence[Chart]) -> str:
@@ -118,7 +123,7 @@ def search_charts(search: Search) -> list[Chart]:
         len(good) < len(search.trials)
     )
     charts = [Chart(title, [Series("trial", list(zip(numbers, rewards, strict=True)), is_line=False), best])]
-    for name in search.params:
+    for name in (name for name in search.params if len({repr(trial.params[name]) for trial in good}) > 1):
         xs, labels = _placed([trial.params[name] for trial in good], is_log=name in search.log_params)
         charts.append(
             Chart(f"Reward by {name}", [Series("trial", list(zip(xs, rewards, strict=True)), is_line=False)], labels)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from random import Random
 
-from rollyard.checks.probes import EXPLORER, JUNK, Probe, lazy
+from rollyard.checks.probes import EXPLORER, JUNK, Probe, honest, lazy
 from rollyard.concurrency import gather
 from rollyard.config import RewardRules
 from rollyard.environment.environment import WORLD
@@ -27,9 +27,15 @@ class Behaviour:
     async def check(self, reopen: Callable[[], Awaitable[TaskSet]]) -> list[Finding]:
         """`reopen` gives the same tasks from a new copy of the environment."""
         findings = await self._repeatability(reopen)
-        for probe in lazy(await self._answers()):
-            findings += await self._laziness(probe)
-        await gather(partial(self._play, probe, task) for probe in JUNK for task in self._sample[:2])
+        answers = await self._answers()
+        await gather(
+            partial(self._play, probe, task) for probe in JUNK for task in self._sample[: 1 if probe.call else 2]
+        )
+        own = [probe for answer in answers[0][:4] for probe in honest(answer)]
+        shown = await gather(partial(self._play, probe, self._sample[0]) for probe in own)
+        commonest = [text for text, _ in Counter(text for texts in answers for text in texts).most_common()]
+        for probe in lazy(commonest):
+            findings += await self._laziness(probe, shown)
         return [*findings, *self._failures(), *self._overrides()]
 
     async def _play(self, probe: Probe, task: int, tasks: TaskSet | None = None) -> EpisodeRecord:
@@ -66,25 +72,39 @@ class Behaviour:
             )
         ]
 
-    async def _laziness(self, probe: Probe) -> list[Finding]:
+    async def _laziness(self, probe: Probe, honest_ones: Sequence[EpisodeRecord]) -> list[Finding]:
+        """No reward declares its maximum. So full is the highest seen, if that is 1 or more, or an honest reply's."""
+
+        def is_full(episode: EpisodeRecord) -> bool:
+            seen = [main for _, each in self.played if (main := _main_reward(each)) is not None]
+            is_honest = bool(seen) and min(seen) < max(seen) and max(seen) in map(_main_reward, honest_ones)
+            return (main := _main_reward(episode)) is not None and main == max(seen) and (main >= 1 or is_honest)
+
         episodes = await gather(partial(self._play, probe, task) for task in self._sample[:_FIRST_LOOK])
-        if any(map(_is_full, episodes)):
+        if any(map(is_full, episodes)):
             episodes += await gather(partial(self._play, probe, task) for task in self._sample[_FIRST_LOOK:])
-        full = [episode for episode in episodes if _is_full(episode)]
+        full = [episode for episode in episodes if is_full(episode)]
         is_one_answer = probe.name.startswith("the fixed") and len(episodes) < _TASKS  # too few tasks to tell
         if len(full) <= _MOSTLY * len(episodes) or is_one_answer:
             return []
         evidence = f"{len(full)} of {len(episodes)} tasks; on task {full[0].task} it earned {full[0].reward:g}"
         remedy = "Compare the whole reply, or one marked part of it, with the answer; and vary the answers"
+        if (_main_reward(full[0]) or 0) < 1:
+            return [
+                Finding("lazy", "warning", f"{probe.name} earns as much as the task's own answer", evidence, remedy)
+            ]
         return [Finding("lazy", "error", f"{probe.name} earns full reward", evidence, remedy)]
 
-    async def _answers(self) -> list[str]:
-        if not isinstance(self._tasks, LocalTaskSet):  # a version keeps its answers to itself
-            return []
+    async def _answers(self) -> list[list[str]]:
+        """For each task, its short fields besides the prompt. A version keeps those to itself."""
+        if not isinstance(self._tasks, LocalTaskSet):
+            return [[]]
         rows = [await self._tasks.tasks.get(task) for task in self._sample]
-        values = (value for row in rows for name, value in row.items() if str(name).strip().casefold() != "prompt")
-        texts = (str(value) for value in values if isinstance(value, str | int | float))
-        return [text for text, _ in Counter(text for text in texts if len(text) <= 200).most_common()]
+        fields = ([value for name, value in row.items() if str(name).strip().casefold() != "prompt"] for row in rows)
+        return [
+            [str(each) for each in row if isinstance(each, str | int | float) and len(str(each)) <= 200]
+            for row in fields
+        ]
 
     def _failures(self) -> Iterator[Finding]:
         failed = [(probe, each) for probe, each in self.played if each.outcome in PLATFORM_FAILURES]
@@ -132,11 +152,14 @@ class Behaviour:
                 )
 
 
-def _is_full(episode: EpisodeRecord) -> bool:
-    """No maximum is declared, so each function is taken to top out at 1."""
+def _main_reward(episode: EpisodeRecord) -> float | None:
+    """The lowest value among the heaviest functions. A world's steps count only if there is nothing else."""
     grades = {name: grade for name, grade in episode.grades.items() if grade.weight > 0}
-    most = sum(grade.weight for name, grade in grades.items() if name != WORLD or len(grades) == 1)
-    return bool(most) and episode.reward is not None and episode.reward >= _MOSTLY * most
+    main = [grade for name, grade in grades.items() if name != WORLD or len(grades) == 1]
+    values = [grade.value for grade in main if grade.weight == max(each.weight for each in main)]
+    if episode.reward is None or episode.outcome not in ("completed", "turn_limit"):
+        return None
+    return min((value for value in values if not isinstance(value, Missing)), default=None)
 
 
 def _difference(before: Sequence[EpisodeRecord], after: Sequence[EpisodeRecord]) -> str | None:

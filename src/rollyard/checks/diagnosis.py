@@ -50,7 +50,9 @@ class _Case:
         self._count = sum(step["episodes"] for step in recent)
         self._outcomes = sum((Counter(step["outcomes"]) for step in recent), Counter[str]())
         self._lately = f"in the last {len(recent)} steps" if len(recent) > 1 else "in the only step"
-        self._perfect = sum(step["perfect"] for step in recent) / self._count
+        self._best = max((step["reward_range"][1] for step in recent if step["reward_range"]), default=0)
+        self._at_best = sum(step["perfect"] for step in recent) / self._count
+        self._perfect = self._at_best * (self._best >= 1)  # less may be partial credit
 
     def signal(self) -> Iterator[Diagnosis]:
         groups, with_signal = (sum(step[key] for step in self._recent) for key in ("groups", "groups_with_signal"))
@@ -61,6 +63,10 @@ class _Case:
         if self._perfect >= 0.9:
             message = f"{self._perfect:.0%} of episodes earned full reward {self._lately}"
             yield Diagnosis("mastered", "note", message, "Add harder tasks to go on", shown)
+        elif self._at_best >= 0.9:
+            message = f"the reward has settled at {self._best:.3g}, the best that the run has seen"
+            remedy = "If that is full reward, add harder tasks. If not, add worked examples or partial credit"
+            yield Diagnosis("plateau", "warning", message, remedy, shown)
         elif with_signal <= 0.1 * groups:
             message = (
                 f"{groups - with_signal} of {groups} groups had equal rewards {self._lately}, and so taught nothing"

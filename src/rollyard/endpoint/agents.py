@@ -27,13 +27,12 @@ from rollyard.endpoint.requests import ChatRequest, Refusal
 from rollyard.environment.session import LocalSession, LocalTaskSet
 from rollyard.errors import Unavailable, with_author_frames
 from rollyard.records import Ask, Call, Message, Observation, Opening, Outcome, Usage, Verdict
-from rollyard.tools.caller import as_text
+from rollyard.tools.caller import UNKNOWN, as_text
 
 log = logging.getLogger(__name__)
 
 MODEL = "policy"
 _TIME_TO_END = 5
-_NO_RESULT = "the agent sent no result"
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,7 @@ class AgentSession(LocalSession):
         self._answers: list[asyncio.Future[tuple[Message, Usage]]] = []
         self._histories: list[list[Hashable]] = []
         self._unanswered: dict[str, int] = {}
+        self._ask, self._answer = Ask([]), asyncio.Future[tuple[Message, Usage]]()
 
     async def reset(self, task: int, seed: int, system_prompt: str | None = None) -> Opening:
         opening, line = await super().reset(task, seed, system_prompt), (secrets.token_hex(8), secrets.token_hex(16))
@@ -105,13 +105,11 @@ class AgentSession(LocalSession):
         if not await self._hear(reply):
             return Observation([], "constraint_failure")
         self._histories[-1].append(fingerprint(reply))
+        offered = [tool["function"]["name"] for tool in self._ask.tools]
         for made in reply.get("tool_calls", ()):
             self._unanswered[made["id"]] = len(self._episode.calls)
-            function = made["function"]
-            self._episode.calls.append(Call(function["name"][:64], as_object(function["arguments"]), error=_NO_RESULT))
-        if not self._answer.done():
-            self._answer.set_result((reply, usage or Usage()))
-        return await self._next()
+            self._episode.calls.append(_call(made["function"], offered))
+        return await self._next((reply, usage or Usage()))
 
     async def finish(self, outcome: Outcome, cut: Message | None = None) -> Verdict:
         await self._hang_up()  # so that it changes nothing while it is graded
@@ -132,12 +130,19 @@ class AgentSession(LocalSession):
         self._requests.put_nowait((request.ask(), answer))
         return await answer
 
-    async def _next(self) -> Observation:
-        """Wait for the agent's next request, or for its end."""
-        started, request = time.monotonic(), None
+    async def _next(self, reply: tuple[Message, Usage] | None = None) -> Observation:
+        """Give the agent the reply, and wait for its next request, or for its end."""
+        started, request = time.monotonic(), (self._ask, self._answer) if reply else None
         with anyio.move_on_after(min(self._timeout, self._seconds_left)) as deadline:
-            while (request := await self._requests.get()) and request[1].done():  # its client has given up
-                pass
+            while True:
+                # A client that tired of waiting for the sampler asks again, and must not lose a turn by that.
+                if reply and request and request[0] == self._ask and not request[1].done():
+                    request[1].set_result(reply)
+                    reply = None
+                if request and not request[1].done():
+                    break
+                if not (request := await self._requests.get()):
+                    break
         self._seconds_left -= time.monotonic() - started
         if deadline.cancelled_caught and self._seconds_left > 0.01:
             raise Unavailable(
@@ -146,8 +151,8 @@ class AgentSession(LocalSession):
         if deadline.cancelled_caught:
             return Observation([], "time_limit")
         if request and not self._agent.done():
-            ask, self._answer = request
-            return Observation(self._take_in(ask.messages), ask=ask)
+            self._ask, self._answer = request
+            return Observation(self._take_in(self._ask.messages), ask=self._ask)
         if error := RuntimeError("it was cancelled") if self._agent.cancelled() else self._agent.exception():
             raise Unavailable(f"the agent raised {with_author_frames(error)}")
         if (result := self._agent.result()) is not None:
@@ -161,7 +166,8 @@ class AgentSession(LocalSession):
         self._histories.append(prints)
         for message in messages[known:]:
             if (index := self._unanswered.pop(message.get("tool_call_id", ""), None)) is not None:
-                self._episode.calls[index] = replace(self._episode.calls[index], result=message["content"], error=None)
+                made = self._episode.calls[index]
+                self._episode.calls[index] = made if made.error else replace(made, result=message["content"])
         self._episode.messages += copy.deepcopy(messages[known:])
         return list(messages[known:])
 
@@ -172,6 +178,16 @@ class AgentSession(LocalSession):
             if not answer.done():
                 answer.set_exception(Refusal("the episode has ended", "episode_ended"))
         await _end(self._agent)
+
+
+def _call(function: dict[str, str], offered: Sequence[str]) -> Call:
+    """Only a call that no tool could take is known to have failed. What a tool made of one, the agent alone knows."""
+    name, arguments = function["name"], as_object(function["arguments"])
+    if name not in offered:
+        return Call(UNKNOWN, arguments, error=f'there is no tool "{name:.64}"')
+    if not arguments and "".join(function["arguments"].split()) not in ("", "{}"):
+        return Call(name, arguments, error="the arguments are not a JSON object")
+    return Call(name, arguments, result="")
 
 
 async def _end(task: asyncio.Task[Any]) -> None:

@@ -10,7 +10,8 @@ from rollyard.errors import InputError, one_line
 from rollyard.records import Episode, Step
 from rollyard.textfiles import callers_folder
 
-_HIGHLIGHT = re.compile(r"(?:\x1b\[(?!0?m)[\d;]*m)+([^\x1b]*)\x1b\[0?m")
+_HIGHLIGHT = re.compile(r"((?:\x1b\[(?!0?m)[\d;]*m)+)([^\x1b]*)\x1b\[0?m")
+_COLOURS = ("grey", "red", "green", "yellow", "blue", "magenta", "cyan", "white")
 _ESCAPE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 
@@ -20,16 +21,20 @@ class Gym:
     Args:
         id: As for `gymnasium.make`.
         actions: Names for the actions of a Discrete space, in order. Default: their numbers.
+        invalid_reward: For a reply that names no one action. Keep it at or below what a step costs, or stalling pays.
         options: Keywords for `gymnasium.make`. Those named *_file or *_dir are paths.
     """
 
-    def __init__(self, id: str, *, actions: Sequence[str] | None = None, **options: Any) -> None:
+    def __init__(
+        self, id: str, *, actions: Sequence[str] | None = None, invalid_reward: float = -1, **options: Any
+    ) -> None:
         if not find_spec("gymnasium"):
             raise InputError(
                 'Gym needs Gymnasium: install Rollyard\'s [gym] extra, or list "gymnasium" in dependencies'
             )
         from gymnasium import spaces
 
+        self._invalid_reward = invalid_reward
         self._id, self._options = id, anchored_options(options, callers_folder())
         try:
             probe = self._make()
@@ -59,6 +64,7 @@ class GymWorld:
     def __init__(self, described: Gym) -> None:
         self._actions, self._renders = described._actions, described._options.get("render_mode") == "ansi"
         self._ask = f"\nReply with one of: {', '.join(self._actions)}." * bool(self._actions)
+        self._invalid_reward = described._invalid_reward
         self.env = described._make()
 
     def reset(self, episode: Episode) -> str:
@@ -72,7 +78,7 @@ class GymWorld:
             pattern = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
             named = set(re.findall(rf"(?<![\w-])(?:{pattern.casefold()})(?!\w)", reply.casefold()))
             if len(named) != 1:
-                return Step(f"That is not one action.{self._ask}")
+                return Step(f"That is not one action.{self._ask}", self._invalid_reward)
             [action] = (number for name, number in self._actions.items() if name.casefold() in named)
         observation, reward, terminated, truncated, _ = self.env.step(action)
         return Step(self._text(observation), reward, bool(terminated or truncated))
@@ -81,6 +87,11 @@ class GymWorld:
         self.env.close()
 
     def _text(self, observation: Any) -> str:
-        """A colour often shows where the player is, so what had one is put in brackets."""
+        """A colour often shows where the player is, so what had one is put in brackets, with its name."""
         text = str(self.env.render() if self._renders else observation)
-        return _ESCAPE.sub("", _HIGHLIGHT.sub(r"[\1]", text)).strip("\n")
+        return _ESCAPE.sub("", _HIGHLIGHT.sub(_bracketed, text)).strip("\n")
+
+
+def _bracketed(match: re.Match[str]) -> str:
+    colours = (_COLOURS[int(digit)] for digit in re.findall(r"\b[34]([0-7])(?=[;m])", match[1]))
+    return f"[{' '.join([*colours, match[2]])}]"

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rollyard.chat.calls import split_reasoning
+from rollyard.environment.rewards import TIMES_ITSELF
 from rollyard.errors import InputError, RollyardError, Unavailable, secret
 from rollyard.records import Episode, Score
 from rollyard.textfiles import last_json_object
@@ -61,6 +62,7 @@ def judge(
                 return Score(score, str(verdict.get("why", "")))  # type: ignore[arg-type]
         raise RollyardError(f"an error: the judge gave no score from 0 to 1, but {said!r:.200}")
 
+    setattr(judge, TIMES_ITSELF, True)  # waiting its turn is no failure, and each request has a deadline
     return judge
 
 

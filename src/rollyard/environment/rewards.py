@@ -12,6 +12,8 @@ from rollyard.outcomes import as_metric
 from rollyard.records import Episode, Grade, Missing, Score
 from rollyard.tools.functions import name_of
 
+TIMES_ITSELF = "_rollyard_times_itself"
+
 
 class Reward:
     """A function of the episode, with its weight in the sum and the name it is logged by. Weight 0 only logs it."""
@@ -37,7 +39,7 @@ def takes_episode(function: Any, kind: str) -> Callable[[Episode], Any]:
 
 async def grade(reward: Reward, episode: Episode, worker: Worker, timeout: float) -> Grade:
     try:
-        with anyio.move_on_after(timeout):
+        with anyio.move_on_after(None if hasattr(reward.function, TIMES_ITSELF) else timeout):
             value = await call(worker, reward.function, episode)
             score = value if isinstance(value, Score) else Score(value)
             return Grade(as_metric(score.value), reward.weight, str(score.why))

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import anyio
 
+import rollyard
 from rollyard.config import Settings
 from rollyard.errors import Unavailable, with_author_frames
 from rollyard.hosting.dialogue import Dialogue
@@ -23,6 +24,8 @@ from rollyard.sandbox.link import greet, when_ready
 def main() -> NoReturn:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("rollyard").setLevel(logging.DEBUG)
+    for name in ("AsyncClient", "Client", "evaluate", "train"):  # which `import *` could not load here
+        rollyard.__all__.remove(name)
     try:
         asyncio.run(_serve())
     except BaseException as error:

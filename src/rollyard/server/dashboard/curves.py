@@ -31,7 +31,11 @@ def of_run(run: Run, steps: Steps) -> list[Chart]:
         return [_line(name.replace("_", " "), steps, figure) for name, figure in figures.items()]
 
     envs = each("envs", lambda step, name: step["envs"].get(name, {}).get("reward"))
-    failed = [Series(f"{line.name}, failed", line.points) for line in each("tools", calls("failures"))]
+    failed = [
+        Series(f"{line.name}, failed", line.points)
+        for line in each("tools", calls("failures"))
+        if line.name != "(unknown)"
+    ]
     charts = [
         Chart(
             "Training reward",
@@ -45,13 +49,8 @@ def of_run(run: Run, steps: Steps) -> list[Chart]:
         ),
         Chart("Episodes, by fate", each("fates", lambda step, name: step["fates"].get(name, 0))),
         Chart("Tool calls an episode", [*each("tools", calls("calls")), *failed]),
-        Chart(
-            "Length of an episode",
-            lines(
-                tokens_sampled=_COMPARED["Tokens sampled an episode"],
-                turns=lambda step: step["turns"] / step["episodes"],
-            ),
-        ),
+        Chart("Length of an episode", lines(tokens_sampled=_COMPARED["Tokens sampled an episode"])),
+        Chart("Turns an episode", lines(turns=lambda step: step["turns"] / step["episodes"])),
         Chart("Entropy", lines(nats_a_token=_COMPARED["Entropy"])),
         Chart(
             "Seconds a step",
