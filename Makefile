@@ -1,10 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
 
 .PHONY: demo test test-long setup lint
 
-demo: setup
+demo: .venv/.base
 	$(BIN)/rollyard train examples/calculator
 
 test: setup
@@ -20,9 +19,13 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-setup: $(INSTALLED)
+setup: .venv/.dev
 
-$(INSTALLED): pyproject.toml constraints.txt
+.venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.dev: .venv/.base
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@

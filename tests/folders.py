@@ -76,3 +76,17 @@ def do(lease, code):
     """Run code inside a leased GAME, for what it leaves in `result`."""
     lease.reset(0, 0)
     return lease.step(f"do {textwrap.dedent(code)}").messages[0]["content"]
+
+
+def calling(*tools):
+    """A tiny model never writes a call. This code makes each of its episodes end with these, as if it had."""
+    return f"""
+from rollyard.environment.session import LocalSession
+
+async def finish(self, outcome, cut=None, original=LocalSession.finish):
+    for name in {tools}:
+        await self._call_tools([dict(id=name, function=dict(name=name, arguments=""))])
+    return await original(self, outcome, cut)
+
+LocalSession.finish = finish
+"""

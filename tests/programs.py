@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,22 @@ OPENENV = Path(__file__).parent / "peers/.openenv/bin"
 IMAGE = "localhost/rollyard-test"
 
 
+def missing(why):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+
+
+def need_package(module):
+    if not find_spec(module):
+        missing(f"{module} is missing: .ci/run installs it")
+
+
 def need(program, remedy="install it"):
     if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is missing: {remedy}")
+        missing(f"{program} is missing: {remedy}")
     return str(program)
 
 
 def need_image():
     need("podman")
     if subprocess.run(["podman", "image", "exists", IMAGE]).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the test image is missing: run .ci/make-image")
+        missing("the test image is missing: run .ci/make-image")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 from processes import ROLLYARD, alive, eventually, share_venvs
-from programs import need
+from programs import missing, need
 
 ADDRESS = "127.0.0.1:6390"
 
@@ -66,7 +66,8 @@ class Namespace:
         setup = f"{need('ip', 'install iproute2')} link set lo up && echo up && read _"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._holder = subprocess.Popen([need("unshare"), *self._as_root, "--net", "sh", "-c", setup], **pipes)
-        assert self._holder.stdout.readline() == b"up\n"
+        if self._holder.stdout.readline() != b"up\n":
+            missing("this machine does not let a user make a network namespace")
         return self
 
     def __exit__(self, *_):

@@ -1,10 +1,15 @@
 import io
 import os
 import stat
+import tempfile
 import zipfile
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from folders import write
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rollyard.errors import InputError, TooLarge
 from rollyard.store import bundles
@@ -122,3 +127,39 @@ def test_the_repositorys_own_ignore_file_counts(tmp_path):
     files = {"credentials.json": "", "tasks.json": ""}
     assert names(write(tmp_path / "envs/one", **files)) == {"tasks.json"}
     assert "tasks.json" in names(write(tmp_path / "scratch/two", **files))
+
+
+def unpacks_or_is_refused(data, root):
+    """Whatever it is given, it raises nothing but its own error, and writes nothing but plain files, inside."""
+    with tempfile.TemporaryDirectory(dir=root) as scratch:
+        (inner := Path(scratch, "a", "b")).mkdir(parents=True)
+        with suppress(InputError):
+            bundles.unpack(data, inner / "files")
+        found = [path for path in Path(scratch).rglob("*") if path not in (inner, inner.parent)]
+        assert all(path.is_relative_to(inner / "files") and not path.is_symlink() for path in found)
+
+
+PARTS = st.sampled_from(["a", "b", "..", ".", "", "é", "\\", "a\x00", "x" * 300])
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@given(
+    st.lists(
+        st.tuples(
+            st.lists(PARTS, min_size=1, max_size=4).map("/".join).filter(bool),
+            st.binary(max_size=9),
+            st.integers(0, 0xFFFF),
+        )
+    )
+)
+def test_any_names_and_modes_unpack_inside_or_are_refused(tmp_path_factory, entries):
+    unpacks_or_is_refused(archive(*entries), tmp_path_factory.getbasetemp())
+
+
+@settings(max_examples=1500)
+@given(st.dictionaries(st.integers(0, 999), st.integers(0, 255), max_size=4), st.integers(0, 30))
+def test_any_damage_unpacks_inside_or_is_refused(tmp_path_factory, changes, cut):
+    data = bytearray(archive(("a/b.txt", "text " * 9), ("c", "")))
+    for place, byte in changes.items():
+        data[place % len(data)] = byte
+    unpacks_or_is_refused(bytes(data[: len(data) - cut * (not changes)]), tmp_path_factory.getbasetemp())

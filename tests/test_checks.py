@@ -2,13 +2,13 @@
 
 import json
 import shutil
-import sys
+from functools import partial
 from pathlib import Path
 
 import folders
 import pytest
 import torch
-from programs import need
+from programs import need, need_package
 
 from rollyard import Client
 from rollyard.model import attention, hardware
@@ -134,7 +134,8 @@ def test_train_runs_the_cheap_checks_first(cli, tmp_path):
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 @pytest.mark.parametrize("example", sorted(file.parent.name for file in EXAMPLES.glob("*/environment.toml")))
 def test_no_shipped_example_has_an_error(cli, example):
-    need("bwrap" if example == "code_rl" else sys.executable)
+    if example in (needs := {"code_rl": partial(need, "bwrap"), "reasoning": partial(need_package, "reasoning_gym")}):
+        needs[example]()
     assert not [kind for kind in check(cli, EXAMPLES / example)[0] if kind.startswith("error")]
 
 

@@ -20,18 +20,10 @@ from rollyard import Client
 EXAMPLES = Path(__file__).parents[1] / "examples"
 JOIN = ["--cluster.address", ADDRESS]
 
-# A tiny model never writes a call. So this makes two for it, through the session's own caller.
-TOOL_USER = """
+TOOL_USER = (
+    folders.calling("slow", "bump", "bump")
+    + """
 from rollyard import Tool
-from rollyard.environment.session import LocalSession
-
-async def finish(self, outcome, cut=None, original=LocalSession.finish):
-    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in ("slow", "bump", "bump")]
-    await self._call_tools(calls[:2])
-    await self._call_tools(calls[2:])
-    return await original(self, outcome, cut)
-
-LocalSession.finish = finish
 
 def tools_worked(episode):
     return [call.result for call in episode.calls] == ["hello", "1", "2"]
@@ -39,6 +31,7 @@ def tools_worked(episode):
 tools = [Tool("slow", shared=True, max_concurrency=3, greeting_file="greeting.txt"), Tool("counter", shared=True)]
 env = Environment(tasks, tools=tools, rewards=[lower_case, tools_worked])
 """
+)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from programs import need_package
 from scripted import Script, Table, play
 
 from rollyard import Environment, Gym, Limits, judge
@@ -57,6 +58,7 @@ def test_a_gym_that_cannot_be_played_in_words_is_refused(id, options, message):
 
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 async def test_the_reasoning_example_pays_for_the_answer_and_not_for_a_list_that_holds_it():
+    need_package("reasoning_gym")
     async with Table(Path(__file__).parents[1] / "examples/reasoning") as table:
         answer = (await table.tasks.tasks.get(0))["entry"]["answer"]
         right, listed = [await table.play(Script(reply)) for reply in (answer, f"1 2 {answer}")]

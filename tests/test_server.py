@@ -2,19 +2,23 @@
 
 import re
 import socket
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import anyio
 import httpx
 import numpy
 import pytest
-from folders import do, write
+from folders import do, letters, write
 from processes import eventually, free_port
 from scripted import Script, Table
 
 from rollyard import AsyncClient, Client, RollyardError
 from rollyard.concurrency import gather
 from rollyard.errors import Forbidden, InputError, NotFound, Unauthorized
+from rollyard.server.access import MOST_GUESSES
 
 pytestmark = pytest.mark.anyio
 
@@ -34,7 +38,7 @@ def routes(server, **values):
 
 def test_every_route_but_health_needs_a_token_and_every_error_has_one_shape(server):
     running = server()
-    found = [*routes(running), ("GET", "/v1/openapi.json"), ("GET", "/elsewhere")]
+    found = [*routes(running), ("GET", "/v1/openapi.json"), ("GET", "/v1/elsewhere")]
     assert len(found) > 25
     with httpx.Client(base_url=running.url) as stranger, http(running, "ry_wrong") as wrong:
         for method, path in found:
@@ -144,6 +148,8 @@ def test_a_runs_settings_cannot_name_the_servers_files(server, tmp_path, tiny_mo
     for settings in (
         {"env": version, "model": tiny_model},
         {"env": version, "model": "../../versions"},
+        {"env": version, "cluster": {"address": "local"}},
+        {"env": version, "sampling": {"url": running.url}},
         {"env": version, "system_prompt_file": "/etc/hostname"},
         {"env": version, "eval": {"env": [str(tmp_path / "game")]}},
         {"env": version, "checkpoints": {"start_from": tiny_model}},
@@ -204,3 +210,35 @@ async def test_a_step_that_is_given_up_on_ends_its_episode(server, tmp_path):
                 await lease.step("do time.sleep(60)")
             await lease.reset(0, 0)
             assert (await lease.step("end a0")).reward == 1.5
+
+
+def test_schemathesis_finds_no_failure_and_no_answer_that_breaks_the_schema(server, tmp_path, tiny_model):
+    running, folder = server("--model", "absent/model"), letters(tmp_path / "letters", tiny_model)
+    with running.owner() as client:
+        client.train(str(client.deploy(folder)), config=folder / "train.toml", max_steps=1, name="first")
+    known = {"run": "first", "project": "default", "name": "letters", "step": "1"}
+    (tmp_path / "schemathesis.toml").write_text(
+        "[parameters]\n" + "".join(f'"path.{k}" = "{v}"\n' for k, v in known.items())
+    )
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    command = [
+        Path(sys.executable).with_name("schemathesis"),
+        "run",
+        f"{running.url}/v1/openapi.json",
+        "--checks",
+        checks,
+    ]
+    command += ["--header", f"Authorization: Bearer {running.token}", "--phases", "coverage,fuzzing", "--seed", "1"]
+    for which in ("--exclude-method", "--include-method"):  # deleting comes last
+        done = subprocess.run(
+            [*command, "--max-examples", "15", which, "DELETE"], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout[-6000:]
+
+
+def test_guessing_tokens_is_slowed_and_a_known_one_goes_on(server):
+    running = server()
+    with http(running) as owner, http(running, "ry_wrong") as wrong:
+        assert owner.get("/v1/runs").is_success
+        statuses = [wrong.get("/v1/runs").status_code for _ in range(2 * MOST_GUESSES + 1)]
+        assert (set(statuses), owner.get("/v1/runs").status_code) == ({401, 429}, 200)

@@ -81,7 +81,7 @@ async def test_a_table_for_a_world_needs_no_prompt(tmp_path):
     [
         ("t.jsonl", LINES + '\n{"question": "x"}', r't\.jsonl line 4: no "prompt" field \(found "question"\)'),
         ("t.jsonl", LINES + '{"prompt": ', "line 3: not valid JSON"),
-        ("t.jsonl", "[" * 100_000, "line 1: not valid JSON"),
+        ("t.jsonl", "[" * 100_000, "line 1: is nested more"),
         ("t.jsonl", '"text"', "line 1: a task must be an object"),
         ("t.jsonl", '{"prompt": " "}', 'line 1: "prompt" is empty'),
         ("t.jsonl", '{"prompt": 3}', 'line 1: "prompt" must be text or a list'),

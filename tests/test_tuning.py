@@ -166,10 +166,25 @@ def test_tpe_hears_of_a_failure_as_a_failure_and_finds_a_peak():
         outcome, reward = ("metric_failure", 100) if params["x"] > 3 else ("completed", -abs(params["y"] - 0.7))
         agent.observe(Trial(number=number, params=params, outcome=outcome, reward=reward, metrics={}, observation=[]))
     assert {(each.state.name, each.value is None) for each in agent.study.trials} == {
-        ("FAIL", True),
+        ("PRUNED", True),
         ("COMPLETE", False),
     }
     assert agent.study.best_value == 0
+
+
+def test_tpe_learns_to_keep_away_from_where_trials_fail(tune):
+    found = tune(
+        'agent = "tpe"\ntrials = 40\nreward = "identity"\nconstraints = ["x <= 50"]\n[space]\nx = { low = 1, high = 100 }'
+    )
+    assert sum(each["outcome"] == "completed" for each in found["trials"][20:]) > 10
+
+
+def test_a_parameter_may_be_named_like_a_ranges_key(tune):
+    assert tune("[space]\nx = 1\npool.low = [1, 2]\npool.max = 4")["best"]["params"] == {
+        "x": 1,
+        "pool.low": 1,
+        "pool.max": 4,
+    }
 
 
 def test_an_agent_can_come_from_another_package(tune, tmp_path, monkeypatch):

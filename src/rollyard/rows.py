@@ -5,20 +5,21 @@ import gzip
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from rollyard.errors import InputError
-from rollyard.textfiles import ENCODING, reading
+from rollyard.errors import InputError, TooLarge
+from rollyard.textfiles import ENCODING, read_all, reading
 
 Rows = Iterator[tuple[str, Any]]
 """Each row comes with its place in the file, such as "line 7"."""
 
 _DELIMITERS = ",;\t|"
 _ROWS_TO_FIND_HEADER = 50
-_LONGEST_CELL = 1 << 26
+LONGEST_ROW, LONGEST_WHOLE, DEEPEST = 16 << 20, 256 << 20, 100
 
 
 def read_rows(path: Path, column: str | None = None) -> Rows:
@@ -42,12 +43,35 @@ def read_rows(path: Path, column: str | None = None) -> Rows:
         yield from readers[suffix](file, path)
 
 
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    """From the start."""
+    file.seek(0)
+    for number, line in enumerate(iter(partial(file.readline, LONGEST_ROW + 2), ""), 1):
+        if len(line) > LONGEST_ROW + 1:
+            raise TooLarge(f"{path} line {number}: has more than {LONGEST_ROW:,} characters")
+        yield line
+
+
+def _parsed(text: str, where: object) -> Any:
+    """Rows are copied and stored by code that recurses."""
+    with suppress(RecursionError):
+        level = [value := json.loads(text)]
+        for _ in range(DEEPEST + 1) if text.count("[") + text.count("{") > DEEPEST else ():
+            inner = (
+                each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+            )
+            level = [each for values in inner for each in values]
+        if not level or level[0] is value:
+            return value
+    raise TooLarge(f"{where}: is nested more than {DEEPEST} levels deep")
+
+
 def _json_lines(file: IO[str], path: Path) -> Rows:
-    for number, line in enumerate(file, 1):
-        if line.strip():
+    for number, line in enumerate(_lines(file, path), 1):
+        if not line.isspace():
             try:
-                yield f"line {number}", json.loads(line)
-            except (ValueError, RecursionError) as error:
+                yield f"line {number}", _parsed(line, f"{path} line {number}")
+            except ValueError as error:
                 raise InputError(
                     f"{path} line {number}: not valid JSON ({getattr(error, 'msg', error)}) in {line.strip()[:40]!r}; "
                     "each line must hold one whole object"
@@ -55,16 +79,16 @@ def _json_lines(file: IO[str], path: Path) -> Rows:
 
 
 def _json(file: IO[str], path: Path) -> Rows:
-    text = file.read()
+    text = read_all(file, path, LONGEST_WHOLE, "; JSON Lines has no such limit")
     try:
-        rows = json.loads(text) if text.strip() else []
+        rows = _parsed(text, path) if text.strip() else []
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":  # pandas and Hugging Face write JSON Lines under this suffix
-            file.seek(0)
             yield from _json_lines(file, path)
             return
-        raise InputError(f"{path} line {error.lineno}: not valid JSON ({error.msg})") from None
-    except (ValueError, RecursionError) as error:
+        around = " ".join(text[max(0, error.pos - 20) : error.pos + 20].split())
+        raise InputError(f"{path} line {error.lineno}: not valid JSON ({error.msg}) near {around!r}") from None
+    except ValueError as error:
         raise InputError(f"{path}: not valid JSON ({error})") from None
     if not isinstance(rows, list):
         raise InputError(f"{path}: must hold a list of objects: [{{...}}, {{...}}]")
@@ -73,12 +97,11 @@ def _json(file: IO[str], path: Path) -> Rows:
 
 def _table(file: IO[str], path: Path, column: str | None) -> Rows:
     """Every value stays text, so that 007 stays 007."""
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    delimiter, rows_above, spaced = _find_header(file, column)
-    file.seek(0)
-    for _ in islice(csv.reader(file, delimiter=delimiter), rows_above):
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    delimiter, rows_above, spaced = _find_header(file, path, column)
+    for _ in islice(csv.reader(lines := _lines(file, path), delimiter=delimiter), rows_above):
         pass
-    reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header: list[str] = []
     line = rows_above + 1
     try:
@@ -104,7 +127,7 @@ def _table(file: IO[str], path: Path, column: str | None) -> Rows:
         ) from None
 
 
-def _find_header(file: IO[str], column: str | None) -> tuple[str, int, bool]:
+def _find_header(file: IO[str], path: Path, column: str | None) -> tuple[str, int, bool]:
     """The delimiter, how many rows stand above the header, and whether a space follows each delimiter.
 
     The header is the first row that names the column, or else the first with more than one value, as a title has not.
@@ -112,8 +135,9 @@ def _find_header(file: IO[str], column: str | None) -> tuple[str, int, bool]:
     """
     candidates = []
     for delimiter in _DELIMITERS:
-        file.seek(0)
-        rows = list(islice(csv.reader(file, delimiter=delimiter), _ROWS_TO_FIND_HEADER))
+        rows: list[list[str]] = []
+        with suppress(csv.Error):  # under the wrong delimiter, a quote may run on past the limit
+            rows += islice(csv.reader(_lines(file, path), delimiter=delimiter), _ROWS_TO_FIND_HEADER)
         names = [[cell.strip().casefold() for cell in row if cell.strip()] for row in rows]
         ranks = [(column in row, len(row) > 1 and column not in row, bool(row)) for row in names]
         if ranks:

@@ -22,8 +22,6 @@ from rollyard.rollout.token_policy import TokenPolicy
 log = logging.getLogger(__name__)
 
 _MOST_WAITING = 4096
-_LONGEST_TOKEN = 64
-"""In characters, near enough: it only spares the tokenizer what cannot fit."""
 
 
 def is_loopback(host: str) -> bool:
@@ -74,8 +72,7 @@ class Served:
             self.policy.context_length or sys.maxsize,
             replace(self.policy, sampling=sampling).speaker(seed, on_glimpse),
         )
-        is_hopeless = sum(len(message.content) for message in request.messages) > limit * _LONGEST_TOKEN
-        turn = NoRoom("") if is_hopeless else await speaker.reply(request.ask(), tokens=sys.maxsize, max_tokens=None)
+        turn = await speaker.reply(request.ask(), tokens=sys.maxsize, max_tokens=None)
         if isinstance(turn, NoRoom):
             message = f"the messages leave no room for a reply: this model's maximum context length is {limit} tokens"
             raise Refusal(message, "context_length_exceeded", param="messages")

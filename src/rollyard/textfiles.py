@@ -9,11 +9,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from rollyard.errors import InputError
+from rollyard.errors import InputError, TooLarge
 
 ENCODING = "utf-8-sig"
+LONGEST_TEXT = 4 << 20
 _OBJECT = re.compile(r'\{\s*["}]')
 
 
@@ -37,16 +38,31 @@ def callers_folder() -> Path:
     return Path.cwd()
 
 
-def read_text(path: Path) -> str:
-    with reading(path):
-        return path.read_text(encoding=ENCODING)
+def read_text(path: Path, most: int = LONGEST_TEXT) -> str:
+    with reading(path), path.open(encoding=ENCODING) as file:
+        return read_all(file, path, most)
+
+
+def read_all(file: IO[str], path: Path, most: int, remedy: str = "") -> str:
+    """It never holds more than the limit, whatever the file unpacks to."""
+    chunks, size = list[str](), 0
+    while chunk := file.read(1 << 20):
+        if (size := size + len(chunk)) > most:
+            raise TooLarge(f"{path}: has more than {most:,} characters{remedy}")
+        chunks.append(chunk)
+    return "".join(chunks)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text := read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}") from None
+        place = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()[:80]
+        hint = "; write a path with / or in single quotes" * ("\\" in line)
+        raise InputError(f"{path}: not valid TOML: {error} in {line!r}{hint}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: holds a value that is nested too deeply, or too long a number") from None
 
 
 def last_json_object(text: str) -> dict[str, Any] | None:

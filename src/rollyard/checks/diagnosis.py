@@ -133,7 +133,7 @@ class _Case:
     def overfitting(self) -> Iterator[Diagnosis]:
         for env in dict.fromkeys(report.env for report in self._run.evals):
             reports = [each for each in self._run.evals if each.env == env and each.reward is not None]
-            if len(reports) < 2:
+            if len(reports) < 2 or not reports[-1].interval:  # too few tasks to tell
                 continue
             best, last = max(reports[:-1], key=lambda report: report.reward or 0), reports[-1]
             margin = (last.interval[1] - last.interval[0]) / 2 if last.interval else 0

@@ -45,6 +45,7 @@ for _family, _group in (
 ):
     _family.group = _group
     app.command(_family)
+app.register_install_completion_command(add_to_startup=False, help="Install completion for bash, zsh or fish.")
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -1,5 +1,6 @@
 """Starting a run's parts on the cluster."""
 
+import logging
 import os
 from contextlib import AsyncExitStack
 from functools import partial
@@ -11,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollyard import assembly
 from rollyard.cluster.actors import Actor, Placer
+from rollyard.cluster.connection import LOCAL
 from rollyard.cluster.keeper import open_keeper
 from rollyard.cluster.rollouts import Rollouts
 from rollyard.cluster.samplers import open_replica
@@ -18,14 +20,17 @@ from rollyard.cluster.shipping import read_files, ship
 from rollyard.cluster.trainers import Trainers, open_member
 from rollyard.cluster.workers import Placed, open_worker
 from rollyard.concurrency import gather
-from rollyard.config import Settings
+from rollyard.config import Cluster, Settings
 from rollyard.control.operation import Caller, threaded
+from rollyard.errors import InputError
 from rollyard.planning import system_prompt
 from rollyard.sampling.vllm import Adapter
 from rollyard.store.files import write_text
 from rollyard.store.runs import RunFolder
 from rollyard.training.loop import Parts
 from rollyard.training.publishing import publisher, to_vllm
+
+log = logging.getLogger(__name__)
 
 _PASSED_ON = ("HF_TOKEN", "VLLM_API_KEY")
 
@@ -37,11 +42,13 @@ async def place(settings: Settings, caller: Caller, folder: RunFolder, stack: As
     placer = Placer(settings.timeouts.cluster, {name: os.environ[name] for name in _PASSED_ON if name in os.environ})
     place = partial(placer.place, stack)
     replicas = 0 if settings.sampling.url else cluster.samplers
+    share = _share_of_a_gpu(cluster, replicas) if has_gpus else 0
+    log.info("Samplers and trainers are on %s", "GPUs" if has_gpus else 'CPUs; device = "cuda" would wait for GPUs')
 
     def computing(peers: int) -> dict[str, Any]:
         """Samplers and trainers take turns on the cores, unless sampling runs ahead."""
         return {
-            "num_gpus": int(has_gpus),
+            "num_gpus": share,
             "threads": _threads(replicas + cluster.trainers if settings.max_staleness else peers),
         }
 
@@ -74,8 +81,18 @@ async def place(settings: Settings, caller: Caller, folder: RunFolder, stack: As
     return Parts(training, held_out, rollouts, trainer, publisher(trainer, send))
 
 
+def _share_of_a_gpu(cluster: Cluster, samplers: int) -> float:
+    """A cluster that was joined may yet grow. NCCL cannot have two trainers on one device."""
+    there, wanted = ray.cluster_resources().get("GPU", 0), samplers + cluster.trainers
+    if cluster.address != LOCAL or there >= wanted:
+        return 1
+    if (there, cluster.trainers) == (1, 1):
+        return 100 // wanted / 100
+    raise InputError(f"cluster.samplers and cluster.trainers need {wanted} GPUs, and this machine has {there:g}")
+
+
 def _threads(processes: int) -> int:
     """Torch slows down badly with more threads than free cores."""
-    cores = [node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"]]
+    cores = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]] or [1]
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return int(asked) if asked.isdigit() else max(1, int(min(*cores, sum(cores) // processes)))

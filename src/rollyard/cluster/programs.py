@@ -1,6 +1,9 @@
 """Running programs on the cluster's nodes, each in a copy of one folder."""
 
+import io
 import logging
+import os
+import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from rollyard.cluster.actors import Lost, Placer
 from rollyard.cluster.shipping import scratch
 from rollyard.config import Timeouts
 from rollyard.control.operation import threaded
-from rollyard.errors import RollyardError
+from rollyard.errors import InputError, RollyardError
 from rollyard.programs import Ended, run_program
 from rollyard.store import bundles
 
@@ -38,8 +41,15 @@ async def _open_runner(stack: AsyncExitStack, bundle: Any) -> _Runner:
 class Programs:
     """For up to `jobs` at once. One whose node is lost is run again: that was not the program's doing."""
 
-    def __init__(self, folder: Path, jobs: int, stack: AsyncExitStack) -> None:
-        bundle, placer = ray.put(bundles.pack(folder, {})), Placer(Timeouts().cluster, {})
+    def __init__(self, folder: Path, command: Sequence[str], jobs: int, stack: AsyncExitStack) -> None:
+        packed = bundles.pack(folder, {})
+        sent = set(zipfile.ZipFile(io.BytesIO(packed)).namelist())
+        for name in (os.path.normpath(each) for each in command if not each.startswith("/")):
+            if os.path.isfile(folder / name) and name not in sent:  # noqa: PTH113 (it never raises)
+                raise InputError(
+                    f"{name} would not reach the cluster: keep it in {folder}, and add !{name} to .rollyardignore"
+                )
+        bundle, placer = ray.put(packed), Placer(Timeouts().cluster, {})
         self._idle = [
             placer.place(stack, f"runner {number}", _open_runner, bundle, threads=None) for number in range(jobs)
         ]

@@ -14,7 +14,7 @@ import anyio
 from rollyard.cluster.actors import Actor, Lost
 from rollyard.cluster.shipping import Moves, Shipment, moved, scratch
 from rollyard.concurrency import Worker
-from rollyard.errors import InputError, Unavailable
+from rollyard.errors import InputError, RollyardError, Unavailable
 from rollyard.records import Episode
 from rollyard.tools.caller import Caller, Result
 from rollyard.tools.operation import EPISODE, Kit, Operation, Scope, Sharing
@@ -84,7 +84,7 @@ async def proxy(
     await actor.ready()
 
     async def end(key: tuple[str, str]) -> None:
-        with anyio.move_on_after(60), suppress(Lost):
+        with anyio.move_on_after(60), suppress(RollyardError):
             await actor.call("end", key)
 
     async def run(operation: Operation, scope: Scope, arguments: dict[str, Any], timeout: float) -> Result:
@@ -94,10 +94,12 @@ async def proxy(
         key = scope.sessions[actor] if operation.lane else None
         seconds = timeout if timeout < operation.limits.timeout else math.inf
         try:
-            return cast(Result, await actor.call("run", operation.name, arguments, seconds, key, is_new))
-        except Lost:  # the call may have been acted on, so it is the episode that starts again
+            with suppress(Lost):
+                return cast(Result, await actor.call("run", operation.name, arguments, seconds, key, is_new))
             await actor.ready()
-            raise Unavailable(f"the shared {actor.name} died") from None
+        except RollyardError as error:  # what the tool itself raises comes back in the result
+            raise Unavailable(str(error)) from None
+        raise Unavailable(f"the shared {actor.name} died")  # it may have acted, so it is the episode that starts again
 
     return Kit(
         [

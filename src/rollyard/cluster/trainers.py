@@ -120,6 +120,8 @@ class Trainers:
         try:
             return await gather(calls)
         except (Lost, Crashed) as error:
+            if isinstance(error, Crashed) and len(members) == 1:  # nobody waits on it, so it can still checkpoint
+                raise
             self._members = []
             dead = str(error) if isinstance(error, Lost) else await _find_dead(members)
             await gather(partial(member.close, at_once=True) for member in members)

@@ -81,6 +81,8 @@ class Tasks:
         return [Task(self._source[index]) for index in range(min(most, self.size))]
 
     def _checked(self, row: Any, where: str) -> Task:
+        if type(row) is dict and type(prompt := row.get("prompt")) is str and prompt.strip():  # as nearly all are
+            return Task(row)
         if not isinstance(row, Mapping):
             raise InputError(f'{where}: a task must be an object, such as {{"prompt": "..."}}, not {row!r:.60}')
         task = Task(row)

@@ -12,6 +12,7 @@ from rollyard.records import Lesson
 _TURNS = 4
 _CLEARLY = 3
 _ROUNDING = 1e-4
+_TELLING_TOKENS = 16
 _FAR = 0.5
 
 
@@ -21,9 +22,16 @@ def audit(network: Network, batch: Sequence[Lesson], temperature: float, url: st
 
     In bfloat16 no fixed gap tells a fault from rounding. So this asks what else would explain the figures better.
     """
-    traces = [trace for lesson in batch for trace in lesson.traces if set(trace.versions) == {network.version}][:_TURNS]
-    if not traces:
+    current = [trace for lesson in batch for trace in lesson.traces if set(trace.versions) == {network.version}]
+    if not (traces := current[:: len(current) // (2 * _TURNS) + 1]):
         return
+    # Rounding can favour a wrong explanation of a few tokens, or of tokens that any model would be sure of.
+    drawn = {
+        pair
+        for trace in traces
+        for pair in zip(trace.sampled, (round(each, 1) for each in trace.logprobs), strict=True)
+    }
+    noise = _ROUNDING if sum(logprob < 0 for _, logprob in drawn) >= _TELLING_TOKENS else _FAR / 2
     forest = Forest(traces, flat=network.why_flat is not None)
     reported = torch.tensor([logprob for trace in traces for logprob in trace.logprobs], device=network.device)
 
@@ -32,9 +40,9 @@ def audit(network: Network, batch: Sequence[Lesson], temperature: float, url: st
 
     own = gap(temperature)
     with network.adapter.disable_adapter():
-        if own > _CLEARLY * gap(temperature) + _ROUNDING:
+        if own > _CLEARLY * gap(temperature) + noise:
             raise RollyardError(f"{url} serves the base model in place of the adapter: start vLLM with --enable-lora")
-    if temperature != 1 and own > _CLEARLY * gap(1) + _ROUNDING:
+    if temperature != 1 and own > _CLEARLY * gap(1) + noise:
         raise RollyardError(
             f"{url} gives log-probabilities from before the temperature: start vLLM with "
             "--logprobs-mode processed_logprobs"

@@ -9,6 +9,8 @@ from rollyard.chat.template import Template
 from rollyard.config import Sampling
 from rollyard.records import Ask, Message, NoRoom, Sample, Sampler, SampleRequest, Trace, Turn, Usage
 
+_LONGEST_TOKEN = 256
+"""In characters. It spares the tokenizer what could never fit."""
 _AT_A_TIME = 6
 """Tokens between looks at a reply's text. The sampler has the rest cached, so a look costs it little."""
 
@@ -35,10 +37,11 @@ class _Speaker:
 
     async def reply(self, ask: Ask, *, tokens: int, max_tokens: int | None) -> Turn | NoRoom:
         policy = self.policy
-        context = self.conversation.context(ask)
         limit = min(tokens, policy.context_length or tokens)
-        if len(context) >= limit:
-            whose = "limits.tokens" if limit == tokens else "the model"
+        whose = "limits.tokens" if limit == tokens else "the model"
+        if (size := sum(len(each.get("content") or "") for each in ask.messages)) > limit * _LONGEST_TOKEN:
+            return NoRoom(f"it has {size:,} characters, and {whose} allows {limit} tokens")
+        if len(context := self.conversation.context(ask)) >= limit:
             return NoRoom(f"it has {len(context)} tokens, and {whose} allows {limit}")
         room = min(filter(None, (limit - len(context), max_tokens, policy.sampling.max_tokens, ask.max_tokens)))
         sample, has_ended = await self._sample(context, room, _AT_A_TIME if ask.stop or self.on_glimpse else room)

@@ -19,7 +19,7 @@ from rollyard.leasing.ledger import survey
 from rollyard.leasing.pool import current_pool
 from rollyard.server.access import HEALTH, Callers, Gate
 from rollyard.server.dashboard.app import Dashboard
-from rollyard.server.errors import HANDLED, handle_error
+from rollyard.server.errors import HANDLED, ErrorBody, handle_error
 from rollyard.server.monitoring import Monitor
 from rollyard.server.routes import build_router
 from rollyard.store.bundles import LARGEST_BUNDLE
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 LARGEST_REQUEST = 4 << 20
 
 
-def build_app(rules: Caller) -> ASGIApp:
+def build_api(monitor: Monitor) -> FastAPI:
     app = FastAPI(
         title="Rollyard",
         version=version("rollyard"),
@@ -37,9 +37,12 @@ def build_app(rules: Caller) -> ASGIApp:
         docs_url=None,  # those pages load their scripts from elsewhere
         redoc_url=None,
         redirect_slashes=False,
+        responses={
+            status: {"description": "An error", "model": ErrorBody, "content": {"application/json": {}}}
+            for status in ("4XX", "5XX")
+        },
         exception_handlers=dict.fromkeys(HANDLED, handle_error),
     )
-    monitor = Monitor()
     app.include_router(build_router())
     app.get("/v1/metrics", response_class=PlainTextResponse, openapi_extra={"security": [{"token": []}]})(
         monitor.metrics
@@ -50,8 +53,12 @@ def build_app(rules: Caller) -> ASGIApp:
         return {"status": "healthy"}
 
     app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    callers = Callers(rules)
-    api = monitor.timing(Gate(serving.BodyLimit(app, _largest_body), callers))
+    return app
+
+
+def build_app(rules: Caller) -> ASGIApp:
+    callers, monitor = Callers(rules), Monitor()
+    api = monitor.timing(Gate(serving.BodyLimit(build_api(monitor), _largest_body), callers))
     pages = serving.BodyLimit(Dashboard(callers).app, lambda _: 1 << 20)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:

@@ -10,7 +10,6 @@ from fastapi import APIRouter, Request, Response
 
 from rollyard.control import leases, models, results, runs, searches, tokens, versions
 from rollyard.control.operation import Operation
-from rollyard.server.errors import ErrorBody
 
 OPERATIONS: list[Operation[..., Any]] = [
     value
@@ -23,7 +22,7 @@ _BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", 
 
 
 def build_router() -> APIRouter:
-    router = APIRouter(responses={status: {"model": ErrorBody, "description": "An error"} for status in ("4XX", "5XX")})
+    router = APIRouter()
     for operation in OPERATIONS:
         _add(router, operation)
     return router

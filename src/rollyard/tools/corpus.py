@@ -14,7 +14,7 @@ import numpy as np
 
 from rollyard.errors import InputError
 from rollyard.home import home
-from rollyard.rows import read_rows
+from rollyard.rows import LONGEST_WHOLE, read_rows
 from rollyard.textfiles import read_text
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def _passages(corpus: Path, file: Path) -> Iterator[str]:
         yield from (passage(row, f"{file} {where}") for where, row in read_rows(file))
         return
     pieces: list[list[str]] = []
-    for paragraph in re.split(r"\n\s*\n", read_text(file)):
+    for paragraph in re.split(r"\n\s*\n", read_text(file, LONGEST_WHOLE)):
         words = paragraph.split()
         if pieces and len(pieces[-1]) + len(words) <= _PASSAGE_WORDS:
             pieces[-1] += words

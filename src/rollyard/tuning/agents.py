@@ -57,7 +57,11 @@ class Uniform:
 
 
 class Tpe:
-    """Optuna's. It hears of a failure as a failure, never as the reward that stands for one."""
+    """Optuna's. It hears of a failure as a failure, never as the reward that stands for one.
+
+    Its word for that is "pruned": no value, and below every success. A trial that has "failed" it forgets, and so it
+    would go back to the same place without end.
+    """
 
     def __init__(self, space: Space, seed: int) -> None:
         if not find_spec("optuna"):
@@ -82,7 +86,7 @@ class Tpe:
 
     def observe(self, trial: Trial) -> None:
         states = self._optuna.trial.TrialState
-        value, state = (trial.reward, states.COMPLETE) if trial.outcome == "completed" else (None, states.FAIL)
+        value, state = (trial.reward, states.COMPLETE) if trial.outcome == "completed" else (None, states.PRUNED)
         if asked := self._asked.pop(trial.number, None):
             self.study.tell(asked, value, state)
         else:

@@ -11,10 +11,12 @@ from pydantic import Field, field_validator
 
 from rollyard.config import FailureRule, RewardRules, Seconds, Table, validate
 from rollyard.errors import InputError, suggest
-from rollyard.textfiles import read_toml
+from rollyard.textfiles import read_toml, reading
 from rollyard.tuning.space import Space, read_space
 
 MOST_TRIALS = 100_000
+_SCRIPT = re.compile(r".{1,200}\.(py|sh|js|ts|rb|pl|lua|jl|R|jar)")
+_OF_AN_ENVIRONMENT = re.compile(r"(?!\.|trajectory).*\.(py|jsonl?|[ct]sv|parquet|gz)")
 
 
 class Overrides(Table):
@@ -82,16 +84,19 @@ class Plan:
             *(file.command or ()),
             *(f"{each.partition(':')[0]}.py" for each in [file.reward or "", *file.constraints]),
         ]
-        sources = [self.folder / name for name in named if name.endswith((".py", ".sh")) and len(name) < 200]
+        sources = [self.folder / name for name in named if _SCRIPT.fullmatch(name)]
+        sources += [self.folder / file.command[0]] if file.command and "/" in file.command[0] else []
         if file.train:
             place = self.folder / file.train
             place = place if place.is_dir() else place.parent
-            sources += [self.folder / file.train, place / "train.toml", *sorted(place.glob("*.py"))]
+            own = (each for each in place.glob("*") if _OF_AN_ENVIRONMENT.fullmatch(each.name))
+            sources += [self.folder / file.train, place / "train.toml", *sorted(own)]
         digest = hashlib.sha256(
             json.dumps([str(self.path), file.model_dump(mode="json", exclude={"trials", "cluster"})]).encode()
         )
         for source in filter(Path.is_file, sources):
-            digest.update(source.read_bytes())
+            with reading(source), source.open("rb") as opened:
+                digest.update(hashlib.file_digest(opened, "sha256").digest())
         return digest.hexdigest()
 
 
@@ -114,7 +119,9 @@ def _check(file: TuneFile) -> None:
     if len(set(file.metrics)) < len(file.metrics):
         raise InputError("metrics names one twice")
     if (file.reward == "weighted") != bool(file.weights):
-        raise InputError('reward = "weighted" and weights = { METRIC = NUMBER } go together')
+        raise InputError(
+            f'weights = {{ METRIC = NUMBER }} and reward = "weighted" go together, but reward is {file.reward!r}'
+        )
     for key, table in {"patterns": set(file.patterns), "weights": set(file.weights)}.items():
         for name in table - set(file.metrics):
             raise InputError(f'{key}: "{name}" is not among the metrics; {suggest(name, file.metrics)}')

@@ -10,8 +10,9 @@ from rollyard.client import following, training
 from rollyard.config import load_settings
 from rollyard.control import runs
 from rollyard.control.operation import Backend
+from rollyard.control.run_index import LIVE
 from rollyard.environment.folder import MANIFEST
-from rollyard.errors import InputError
+from rollyard.errors import InputError, RollyardError
 from rollyard.planning import Job, plan
 from rollyard.records import Missing, Run
 from rollyard.store.runs import DIED
@@ -43,8 +44,15 @@ class Runs:
         except InputError as error:
             return self._failed(str(error))
         try:
-            with anyio.move_on_after(file.timeout):
-                return self._read(await following.wait(self._backend, run.id))
+            with anyio.CancelScope() as clock:
+                while run.state in LIVE:
+                    if run.state == "running" and file.timeout:  # waiting in a server's queue is not its doing
+                        clock.deadline = min(clock.deadline, anyio.current_time() + file.timeout)
+                    await anyio.sleep(0.3)
+                    run = await self._backend.call(runs.get_run, run.id)
+                if run.state == "stopped":
+                    raise RollyardError(f"run {run.id} was stopped, so its trial is unfinished: tune again to go on")
+                return self._read(run)
         finally:
             with anyio.CancelScope(shield=True):
                 await self._backend.call(runs.stop_run, run.id)

@@ -51,7 +51,7 @@ async def open_lab(plan: Plan, backend: Backend, stack: AsyncExitStack, jobs: in
     await stack.enter_async_context(connected(address))
     from rollyard.cluster.programs import Programs
 
-    return Lab(plan, Commands(plan, Programs(plan.folder, jobs, stack).run))
+    return Lab(plan, Commands(plan, Programs(plan.folder, plan.file.command or (), jobs, stack).run))
 
 
 async def _run_trials(

@@ -64,7 +64,7 @@ def read_space(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     """TOML reads a dotted name as nested tables. A single value is a list of one."""
     for key, given in table.items():
         name = prefix + key
-        if isinstance(given, dict) and not given.keys() & {*Range.model_fields, "min", "max"}:
+        if isinstance(given, dict) and not _is_range(given):
             yield from read_space(given, f"{name}.")
         elif isinstance(given, dict):
             yield name, validate(Range, given, f"space.{name}")
@@ -80,6 +80,11 @@ def read_space(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
                     f"space.{name} holds a date, inf or nan: put it in quotes to pass it as text"
                 ) from None
             yield name, list(values.values())
+
+
+def _is_range(table: Mapping[str, Any]) -> bool:
+    is_flat = not any(isinstance(value, list | dict) for value in table.values())
+    return is_flat and bool(table.keys() & {"low", "high", "min", "max"})
 
 
 def count(dimension: Dimension) -> int | None:
