@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from rollyard.config import Settings, validate
+from rollyard import Client
+from rollyard.config import Settings
 from rollyard.environment.folder import Manifest
+from rollyard.tables import validate
+from rollyard.tuning.plan import TuneFile
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
@@ -35,14 +38,29 @@ def test_python_examples_run(page, tmp_path, monkeypatch, cli, deploys):
 @pytest.mark.parametrize("page", pages_with("toml"))
 def test_settings_examples_are_valid(page):
     for block in blocks(page, "toml"):
-        validate(Manifest if block.startswith("# environment.toml") else Settings, tomllib.loads(block))
+        kind = {"# environment.toml": Manifest, "# tune.toml": TuneFile}.get(block.partition("\n")[0], Settings)
+        validate(kind, tomllib.loads(block))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_pages_and_headings(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text()
+        text = (page.parent / target if target else page).read_text(errors="replace")
         headings = [
             re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", text)
         ]
         assert not anchor or anchor in headings
+
+
+@pytest.mark.long
+def test_the_tutorial_learns(tmp_path, monkeypatch, cli, deploys):
+    page = ROOT / "docs/tutorial.md"
+    monkeypatch.chdir(tmp_path)
+    Path("codes").mkdir()
+    for block in blocks(page, "(?:toml|python)"):
+        Path("codes", block.split()[1]).write_text(block)
+    for command in re.findall(r"(?m)^rollyard ((?:check|deploy|train) .*)", page.read_text()):
+        assert cli(*command.split())[0] == 0
+    before, after = (report.rewards["correct"] for report in Client().run("codes").evals)
+    print(before, after)
+    assert after > max(0.8, before)

@@ -150,6 +150,8 @@ def test_logprobs_and_gradients_equal_the_flat_ones(architecture, rank, halved, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(attention._MOST_QUERIES, "cpu", tile)
         patch.setattr(attention, "_SMALL", 3)
+        patch.setattr(attention, "_LONG", 4 if tile == 5 else 999)
+        patch.setattr(Network, "is_causal", True)  # even where that is wrong, it must change no result
         found = Forest(traces, flat=architecture in FLAT).logprobs(network, 0.7)
         LocalTrainer(network, config).backward(lessons)
     close(found, torch.tensor([logprob for trace in traces for logprob in trace.logprobs]))
@@ -410,3 +412,15 @@ def test_a_training_pass_is_never_taken_for_decoding():
     lessons = lessons_of([([([first, 4], [5])], 1) for first in range(3, 31) for _ in range(2)], stock)
     traces = [trace for lesson in lessons for trace in lesson.traces]
     close(Forest(traces).logprobs(network, 1), torch.tensor([trace.logprobs[0] for trace in traces]))
+
+
+def test_a_prompt_past_every_budget_is_still_shared_and_needs_no_mask():
+    network, stock = shared_pair("llama", 4, True)
+    lessons = lessons_of([([([9] * 2000, [token, 4, 5])], token - 9.5) for token in range(6, 14)], stock)
+    assert LocalTrainer(network, Settings(micro_batch_tokens=64)).backward(lessons).computed_tokens == 2000 + 8 * 2
+    formula(lessons, stock, Settings())[0].backward()
+    close(gradient(network.model), gradient(stock))
+    chain = TokenTree().insert([], [9] * 2000)
+    assert [
+        mask.numel() for mask in attention.Layout([chain], network.device, is_causal=True).masks(None, torch.float32, 2)
+    ] == [0]

@@ -12,7 +12,7 @@ from pathlib import Path
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
-from programs import FILESYSTEM_SERVER, need
+from programs import FILESYSTEM_SERVER, need, need_package
 from rollyard.examples.calculator import environment as calculator
 from scripted import Script, Table, call, results
 from test_serve import Serving
@@ -217,10 +217,15 @@ async def test_mcp_files_pays_for_the_folders_final_state(server):
         assert (messy.reward, [bool(each.error) for each in messy.calls]) == (0, [False, True, False])
 
 
-@pytest.mark.real_model
-@pytest.mark.parametrize("template", ["code_rl", "search_qa", "mcp_files"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        pytest.param("code_rl", marks=pytest.mark.real_model),
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("search_qa", "mcp_files", "reasoning")),
+    ],
+)
 def test_a_copied_example_takes_real_training_steps(template, tmp_path):
-    need("bwrap")
+    need_package("reasoning_gym") if template == "reasoning" else need("bwrap")
     command = [sys.executable, "-m", "rollyard"]
     subprocess.run([*command, "init", "mine", "--template", template], cwd=tmp_path, check=True)
     flags = (

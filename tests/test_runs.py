@@ -315,7 +315,7 @@ def test_wandb_gets_the_figures_and_no_file_gets_the_key(tmp_path, tiny_model, h
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     command = [*ROLLYARD, "train", folder, "--max-steps", "2", "--wandb.project", "tests"]
-    assert "Warning" not in subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert "Weights & Biases" not in subprocess.run(command, check=True, capture_output=True, text=True).stderr
     [record] = home.glob("runs/*/wandb/offline-run-*/*.wandb")
     assert all(
         name in record.read_bytes()

@@ -218,7 +218,9 @@ def test_schemathesis_finds_no_failure_and_no_answer_that_breaks_the_schema(serv
         client.train(str(client.deploy(folder)), config=folder / "train.toml", max_steps=1, name="first")
     known = {"run": "first", "project": "default", "name": "letters", "step": "1"}
     (tmp_path / "schemathesis.toml").write_text(
-        "[parameters]\n" + "".join(f'"path.{k}" = "{v}"\n' for k, v in known.items())
+        # 503 is the right answer to a lease whose timeout no instance could meet.
+        '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", 503]\n[parameters]\n'
+        + "".join(f'"path.{k}" = "{v}"\n' for k, v in known.items())
     )
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [

@@ -4,16 +4,15 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from rollyard.errors import InputError, suggest
+from rollyard.errors import InputError
+from rollyard.tables import Count, Seconds, Table, Texts, validate
 from rollyard.textfiles import read_toml
 
-Count = Annotated[int, Field(gt=0)]
-Seconds = Annotated[float, Field(gt=0)]
 LimitRule = float | Literal["score", "drop"]
 FailureRule = float | Literal["drop"]
 ToolFormat = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "written"]
@@ -21,22 +20,6 @@ Loss = Literal["importance_sampling", "ppo", "cispo", "gspo"]
 
 IN_MEMORY = "environment"
 """The id of an environment that was given as a Python object."""
-
-
-class Table(BaseModel):
-    """A table of a TOML file. Its attributes' docstrings are the help of the flags and of `rollyard config`."""
-
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _a_bool_is_no_number(cls, value: object, info: Any) -> object:
-        kind = cls.model_fields[info.field_name].annotation
-        if isinstance(value, bool) and not {bool, Any} & {kind, *get_args(kind)}:
-            raise ValueError("cannot be true or false")
-        return value
 
 
 class EnvRef(Table):
@@ -100,7 +83,7 @@ class RewardRules(Table):
 
 
 class Evaluation(Table):
-    env: list[str] = []
+    env: Texts = []
     """Evaluate on these environments, in place of the training environments' eval_tasks."""
     every: Count | None = None
     """Also evaluate after every this many steps."""
@@ -110,11 +93,6 @@ class Evaluation(Table):
     """Episodes for each task."""
     base_model: bool = True
     """Evaluate before the first step."""
-
-    @field_validator("env", mode="before")
-    @classmethod
-    def _one_is_a_list_of_one(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
 
 class Checkpointing(Table):
@@ -274,56 +252,6 @@ class Settings(PlaySettings):
         if self.lora_rank == 0 and "learning_rate" not in self.model_fields_set:
             return self.model_copy(update={"learning_rate": 1e-6})
         return self
-
-
-TableT = TypeVar("TableT", bound=Table)
-
-
-def validate(table: type[TableT], values: Mapping[str, Any], source: object = None) -> TableT:
-    """Build a table, or raise an `InputError` that names the source and the first wrong key."""
-    try:
-        return table.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"{source}: {explain(table, error)}" if source else explain(table, error)) from None
-
-
-def explain(table: type[Table], error: ValidationError) -> str:
-    """The first fault, in the user's terms. An unknown key comes first, as it is often why another is missing."""
-    faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    fault, keys, inside = faults[0], list[str](), table
-    for part in fault["loc"]:
-        if isinstance(part, str) and part in inside.model_fields:
-            keys.append(part)
-            inside = subtable(inside, part) or inside
-    key = ".".join(keys)
-    if fault["type"] == "extra_forbidden":
-        unknown = str(fault["loc"][-1])
-        key = ".".join(part for part in fault["loc"] if isinstance(part, str))
-        homes = [name for name in table.model_fields if unknown in getattr(subtable(table, name), "model_fields", ())]
-        if unknown in table.model_fields:
-            return f'unknown key "{key}": move "{unknown}" above the first [table]'
-        if homes:
-            return f'unknown key "{key}": did you mean "{homes[0]}.{unknown}"?'
-        return f'unknown key "{key}": {suggest(unknown, inside.model_fields)}'
-    if not key:
-        return fault["msg"].replace(
-            "Input should be a valid dictionary or instance of", "must be an object, of the form"
-        )
-    if fault["type"] == "missing":
-        return f'"{key}" is missing or incomplete'
-    if fault["type"] == "value_error":
-        return f"{key}: {fault['msg'].removeprefix('Value error, ')}"
-    # A union fails once for each of its members.
-    wanted = [other["msg"].removeprefix("Input ") for other in faults if other["loc"][:-1] == fault["loc"][:-1]]
-    is_union = isinstance(fault["loc"][-1], str) and fault["loc"][-1] != keys[-1]
-    return f"{key} = {fault['input']!r}: {'; or '.join(wanted) if is_union else wanted[0]}"
-
-
-def subtable(table: type[Table], key: str) -> type[Table] | None:
-    """The kind of table that a key holds, alone or in a list."""
-    annotation = table.model_fields[key].annotation
-    kinds = (annotation, *get_args(annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Table)), None)
 
 
 def load_settings(file: Path | None, overrides: Mapping[str, Any]) -> Settings:

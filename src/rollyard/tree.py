@@ -51,11 +51,12 @@ class TokenTree:
         self._children = {edge: node for edge, node in self._children.items() if node in live}
 
 
-def pack(units: Sequence[Sequence[Sequence[int]]], budget: int) -> Iterator[tuple[list[int], int]]:
+def pack(units: Sequence[Sequence[Sequence[int]]], budget: int, slack: float = 1) -> Iterator[tuple[list[int], int]]:
     """Deal units, each a few sequences that must stay together, into trees of at most `budget` nodes.
 
     Yields the indexes of each tree's units, and its size. Sorting puts a unit beside its closest relatives, so a cut
-    repeats only the prefix common to its two sides. A unit that is over the budget alone makes a tree of its own.
+    repeats only the prefix common to its two sides. A tree may pass the budget, up to `slack` times
+    the size of its latest unit alone.
     """
     tree, members = TokenTree(), list[int]()
     for index in _by_kinship(units):
@@ -65,7 +66,7 @@ def pack(units: Sequence[Sequence[Sequence[int]]], budget: int) -> Iterator[tupl
         if (
             members
             and len(tree) > max(budget, before)
-            and len(alone := _insert_all(TokenTree(), units[index])) < len(tree)
+            and len(alone := _insert_all(TokenTree(), units[index])) * slack < len(tree)
         ):
             yield members, before
             tree, members = alone, []

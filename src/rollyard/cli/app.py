@@ -12,8 +12,9 @@ from cyclopts import App, CycloptsError, Group, Parameter
 
 from rollyard.cli import build, environments, runs, serving, tokens, training, tuning
 from rollyard.cli.terminal import complain, logging_to_terminal
-from rollyard.config import Settings, explain
+from rollyard.config import Settings
 from rollyard.errors import InputError, RollyardError
+from rollyard.tables import explain
 
 app = App(
     name="rollyard",

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter, validators
 
 from rollyard.cli.terminal import err, plain
-from rollyard.config import Table
 from rollyard.errors import InputError, RollyardError
+from rollyard.tables import Table
 
 if TYPE_CHECKING:
     from rollyard.client.blocking import Client

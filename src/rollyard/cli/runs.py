@@ -1,8 +1,9 @@
 """The commands that look at runs and steer them."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 from cyclopts import App, Parameter, validators
 
@@ -13,6 +14,8 @@ from rollyard.cli.training import conclude
 from rollyard.config import Cluster
 from rollyard.errors import Conflict
 from rollyard.records import Fate, Outcome, State
+
+T = TypeVar("T")
 
 app = App(name="runs", help="List, follow, stop, resume and export training runs.", sort_key=4)
 
@@ -44,11 +47,9 @@ def list_runs(
     """
     limit = (100 if output == "json" else 25) if limit is None else limit
     env = str(Path(env).resolve()) if env and Path(env).is_dir() else env
-    runs = client().runs(
-        state=state, project=project, env=env, model=model, name=name, limit=(limit and limit + 1) or None
+    runs = _at_most(
+        limit, "newest", partial(client().runs, state=state, project=project, env=env, model=model, name=name)
     )
-    if limit and len(runs) > limit:
-        say(f"The newest {len(runs := runs[:limit])}; --limit 0 shows all.", "dim", to=err)
     if output == "json":
         return print_json(runs)
     rows = (
@@ -141,25 +142,14 @@ def episodes(
         full: Show the system prompt and the examples too.
     """
     limit = (0 if output == "json" else 10) if limit is None else limit
-    found = client().episodes(
-        run,
-        step=step,
-        group=group,
-        env=env,
-        outcome=outcome,
-        fate=fate,
-        min_reward=min_reward,
-        max_reward=max_reward,
-        limit=(limit and limit + 1) or None,
-    )
-    shown = found[: limit or None]
+    bounds: dict[str, Any] = {"min_reward": min_reward, "max_reward": max_reward}
+    fetch = partial(client().episodes, run, step=step, group=group, env=env, outcome=outcome, fate=fate, **bounds)
+    if not (found := _at_most(limit, "first", fetch)):
+        say("No episode matches.", "dim", to=err)
     if output == "json":
-        print_json(shown)
-    else:
-        for episode in shown:
-            views.show_episode(episode, full=full)
-    if len(shown) < len(found) or not found:
-        say(f"The first {limit}; --limit 0 shows all." if found else "No episode matches.", "dim", to=err)
+        print_json(found)
+    for episode in found if output == "table" else ():
+        views.show_episode(episode, full=full)
 
 
 @app.command(sort_key=5)
@@ -252,3 +242,11 @@ def delete(run: RunName, /, *, force: Force = False, output: Output = "table") -
         confirm(f"Delete run {found.id}, with its episodes and checkpoints?", force)
         rollyard.delete_run(found.id)
     return print_json({"id": found.id}) if output == "json" else say(f"Deleted run {found.id}")
+
+
+def _at_most(limit: int, which: str, fetch: Callable[..., list[T]]) -> list[T]:
+    """It asks for one more, to tell whether there are any. A limit of 0 is none."""
+    found = fetch(limit=limit + 1 if limit else None)
+    if limit and len(found) > limit:
+        say(f"The {which} {limit}; --limit 0 shows all.", "dim", to=err)
+    return found[: limit or None]

@@ -13,7 +13,7 @@ import anyio
 
 from rollyard import launch, runner
 from rollyard.client import deploying, exporting, following
-from rollyard.config import Settings, load_settings, validate
+from rollyard.config import Settings, load_settings
 from rollyard.control import results, run_index, runs
 from rollyard.control.names import checkpoint_name
 from rollyard.control.operation import Backend, Caller, threaded
@@ -23,6 +23,7 @@ from rollyard.errors import InputError, NotFound, RollyardError
 from rollyard.planning import Job, in_version, system_prompt
 from rollyard.records import Report, Run
 from rollyard.store.runs import RunFolder
+from rollyard.tables import validate
 from rollyard.training.watcher import Watcher
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import anyio
 from pydantic import Field
 
-from rollyard.config import Seconds
 from rollyard.control import versions
 from rollyard.control.names import TTL, version_name
 from rollyard.control.operation import Caller, Limit, Page, Text, operation, page, threaded
@@ -15,6 +14,7 @@ from rollyard.errors import NotFound, TooLarge
 from rollyard.hosting.wire import LONGEST_FRAME
 from rollyard.leasing.ledger import LeaseInfo, ask_to_release, survey
 from rollyard.leasing.pool import current_pool
+from rollyard.tables import Seconds
 
 LeaseId = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{8,64}$")]
 

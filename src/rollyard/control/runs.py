@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import sqlalchemy as sa
 from pydantic import Field
 
-from rollyard.config import Cluster, Settings, validate
+from rollyard.config import Cluster, Settings
 from rollyard.control import run_index, supervision
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, page, threaded
 from rollyard.errors import Conflict, InputError, RollyardError
@@ -23,6 +23,7 @@ from rollyard.store.checkpoints import OPTIMIZER, PROGRESS
 from rollyard.store.database import run_envs, runs, transaction
 from rollyard.store.files import now
 from rollyard.store.runs import RunFolder
+from rollyard.tables import validate
 from rollyard.textfiles import read_text
 
 Steps = Annotated[int, Field(gt=0, lt=1 << 31)]

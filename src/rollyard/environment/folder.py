@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, ByteSize, Field
 
-from rollyard.config import Table, validate
 from rollyard.environment.environment import Environment
 from rollyard.errors import InputError, suggest, with_author_frames
+from rollyard.tables import Table, validate
 from rollyard.textfiles import read_toml
 
 MANIFEST = "environment.toml"

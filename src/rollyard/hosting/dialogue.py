@@ -8,7 +8,6 @@ from typing import Any
 
 import anyio
 
-from rollyard.config import validate
 from rollyard.environment.inspection import inspect
 from rollyard.environment.session import LocalSession
 from rollyard.errors import InputError, Unavailable, with_author_frames
@@ -17,6 +16,7 @@ from rollyard.hosting.wire import Action, Description, Finish, Reset, Seen, Stat
 from rollyard.outcomes import settle
 from rollyard.records import Message, Outcome
 from rollyard.sandbox.backends import BROKER
+from rollyard.tables import validate
 
 
 class Dialogue:

@@ -11,9 +11,10 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import Field
 
-from rollyard.config import LimitOverrides, RewardRules, Table
+from rollyard.config import LimitOverrides, RewardRules
 from rollyard.errors import RollyardError
 from rollyard.records import Ask, Call, Finding, Grade, Limits, Message, Outcome, ToolSchema, Usage
+from rollyard.tables import Table
 
 LONGEST_FRAME = 32 << 20
 

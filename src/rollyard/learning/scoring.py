@@ -53,7 +53,7 @@ class Forest:
         if self._rows:
             states = network.flat_states(torch.tensor(self._rows, device=device))[0].flatten(0, 1)
         else:
-            states = network.tree_states(self.tokens, Layout(self._chains, device))
+            states = network.tree_states(self.tokens, Layout(self._chains, device, is_causal=network.is_causal))
         nodes, rows = torch.tensor(self._sources, device=device).unique(return_inverse=True)
         targets = torch.tensor(self._targets, device=device)
 

@@ -29,6 +29,8 @@ MAX_GRAD_NORM = 1.0
 _SAMPLERS_SHARE = 0.5
 _RECOMPUTED_ROOM, _RECOMPUTED_COST = 5, 1.5
 """Recomputing each layer in the backward pass fits this many times the tokens in the same memory, at this cost."""
+_SLACK = 1.25
+"""Where one episode passes even that, this lets the rest of its group share its prompt."""
 
 _MicroBatch = list[tuple[int, Trace]]
 """Turns, each with the index of its lesson."""
@@ -191,7 +193,7 @@ class LocalTrainer:
             units, sequences = [units[index] for index in mine], [sequences[index] for index in mine]
         plans = [list(pack(sequences, self._budget))]
         if len(plans[0]) > 1 and not self._flat and self._network.layers:
-            plans.append(list(pack(sequences, self._budget * _RECOMPUTED_ROOM)))
+            plans.append(list(pack(sequences, self._budget * _RECOMPUTED_ROOM, _SLACK)))
 
         def cost(plan: list[tuple[list[int], int]]) -> float:
             return sum(size * (_RECOMPUTED_COST if size > self._budget else 1) for _, size in plan)

@@ -6,12 +6,14 @@ and masks grow with tokens times depth, never with the square of the batch. Trai
 decoding, most ancestors are rows of a cache.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from rollyard.tree import Chain
@@ -24,6 +26,7 @@ _FETCH_COST = 16
 _CALL_COST = {"cpu": 4_000, "accelerator": 400_000}
 _MOST_PADDED = {"cpu": 8_000, "accelerator": 200_000}
 _SMALL = 128
+_LONG = 768
 _MOST_QUERIES = {"cpu": _SMALL, "accelerator": 1024}
 
 
@@ -62,6 +65,11 @@ class _Tile(NamedTuple):
     apart: bool = False
     """If so, each query has keys of its own, padded to one length, and `nodes` is (queries * keys,)."""
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is one long chain, whose queries are its last keys. That needs no table of ancestors."""
+        return not self.ancestors.shape[1]
+
 
 class Layout:
     """One forward pass: its tokens are the new nodes of the chains, in order.
@@ -69,14 +77,17 @@ class Layout:
     Without a cache the chains must be a whole tree in order of insertion, so that node n is token n.
     """
 
-    def __init__(self, chains: Sequence[Chain], device: torch.device, cache: Cache | None = None) -> None:
+    def __init__(
+        self, chains: Sequence[Chain], device: torch.device, cache: Cache | None = None, *, is_causal: bool = False
+    ) -> None:
+        """`is_causal` expects every layer to see all ancestors. If one does not, that only costs memory."""
         self.cache = cache
         nodes = [node for path, start in chains for node in path[start:]]
         self.nodes = torch.tensor(nodes, device=device)
         if cache:
             cache.reserve(max(nodes) + 1)
         kind = "cpu" if device.type == "cpu" else "accelerator"
-        cut = list(_cut(chains, _MOST_QUERIES[kind], _CALL_COST[kind]))
+        cut = list(_cut(chains, _MOST_QUERIES[kind], _CALL_COST[kind], _LONG if is_causal else math.inf))
         padded = len(chains) * max(len(chain.path) for chain in chains)
         # Decoding branches that share little are cheapest side by side, in one call.
         is_cheaper = padded * (1 + _FETCH_COST // 2) + _CALL_COST[kind] < sum(cost for _, cost in cut)
@@ -84,7 +95,7 @@ class Layout:
         if is_decoding and padded <= _MOST_PADDED[kind] and is_cheaper:
             self.tiles = [_side_by_side(chains, device)]
         else:
-            self.tiles = [_tile(members, device) for members, _ in cut]
+            self.tiles = [_tile(members, device) if cost else _whole(members[0], device) for members, cost in cut]
         self.positions = torch.cat([tile.query_positions[:, 0] for tile in self.tiles])
         self._keys = torch.cat([tile.nodes for tile in self.tiles])
         self._sizes = [len(tile.ancestors) for tile in self.tiles]
@@ -103,7 +114,7 @@ class Layout:
         sinks: Tensor | None = None,
     ) -> Tensor:
         key_heads = key.shape[1]
-        group = query.shape[1] // key_heads if softcap is None and sinks is None else 1
+        group = query.shape[1] // key_heads if softcap is None and sinks is None else 0
         queries, masks = query.unflatten(1, (key_heads, -1)), self.masks(rule, query.dtype, group)
         if self.tiles[0].apart:
             [rows] = self._fetch(key, value)
@@ -116,28 +127,40 @@ class Layout:
         outputs = []
         for part, rows, mask in zip(torch.split(queries, self._sizes), self._fetch(key, value), masks, strict=True):
             q, kv = part.permute(1, 2, 0, 3), rows.transpose(0, 1)[:, None]
-            if len(mask) > len(part):  # the heads that share a key head count as more queries, so each key is read once
+            if not mask.numel():  # the kernel's own causal rule wants as many queries as keys
+                output = _attend(functional.pad(q, (0, 0, len(rows) - len(part), 0)), kv, None, scale)[
+                    :, :, -len(part) :
+                ]
+            elif len(mask) > len(
+                part
+            ):  # the heads that share a key head count as more queries, so each key is read once
                 output = _attend(q.flatten(1, 2)[:, None], kv, mask, scale).reshape(*q.shape[:3], -1)
             else:
                 output = _attend(q, kv, mask, scale, softcap, sinks)
             outputs.append(output.permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)
 
-    def masks(self, rule: _Rule | None, dtype: torch.dtype, group: int = 1) -> list[Tensor]:
+    def masks(self, rule: _Rule | None, dtype: torch.dtype, group: int = 0) -> list[Tensor]:
         """Each tile's additive mask, made once for all the layers that follow the rule.
 
-        A small tile's is repeated for each of the `group` heads that share a key head.
+        A small tile's is repeated for each of the `group` heads that share a key head. A whole chain's is empty, if
+        the rule is plain. Both need the fused kernel, and a `group` of 0 says that it cannot be used.
         """
         if (rule, group) not in self.memo:
             masks, zero = [], self.nodes.new_zeros(())
             for tile in self.tiles:
-                visible = tile.ancestors
+                visible, last = tile.ancestors, tile.query_positions[-1:]
+                if tile.is_whole and group and (not rule or rule.allows(zero, zero, last, tile.key_positions).all()):
+                    masks.append(visible)
+                    continue
+                if tile.is_whole:
+                    visible = tile.key_positions <= tile.query_positions
                 if rule:
                     visible = visible & rule.allows(zero, zero, tile.query_positions, tile.key_positions)
                 masks.append(
                     torch.where(visible, 0, -torch.inf)
                     .to(dtype)
-                    .repeat(group if len(visible) <= _SMALL and not tile.apart else 1, 1)
+                    .repeat(group if group and len(visible) <= _SMALL and not tile.apart else 1, 1)
                 )
             self.memo[rule, group] = masks
         return self.memo[rule, group]  # type: ignore[no-any-return]
@@ -153,10 +176,18 @@ class Layout:
         return torch.split(rows.index_select(0, self._keys), [len(tile.nodes) for tile in self.tiles])
 
 
-def _cut(chains: Sequence[Chain], most_queries: int, call_cost: int) -> Iterator[tuple[list[Chain], int]]:
-    """Group neighbouring chains into tiles, with their costs. One grows while that lowers the cost of each chain."""
+def _cut(chains: Sequence[Chain], most_queries: int, call_cost: int, long: float) -> Iterator[tuple[list[Chain], int]]:
+    """Group neighbouring chains into tiles, with their costs. One grows while that lowers the cost of each chain.
+
+    A long chain that is most of its path stays whole, at no cost: its tiles' masks would grow with its square.
+    """
     members, keys, queries, overhead = list[Chain](), set[int](), 0, call_cost
     for path, first in chains:
+        if len(path) - first >= max(long, first):
+            yield from [(members, len(keys) * (queries + _FETCH_COST) + call_cost)] * bool(members)
+            yield [Chain(path, first)], 0
+            members, keys, queries, overhead = [], set(), 0, call_cost
+            continue
         for start in range(first, len(path), most_queries):
             chain = Chain(path[: start + most_queries], start)
             more, joined = len(chain.path) - start, keys.union(chain.path)
@@ -167,7 +198,13 @@ def _cut(chains: Sequence[Chain], most_queries: int, call_cost: int) -> Iterator
                 members, joined, queries, overhead, waste = [], set(chain.path), 0, call_cost, 0
             members.append(chain)
             keys, queries, overhead = joined, queries + more, overhead + max(waste, 0)
-    yield members, len(keys) * (queries + _FETCH_COST) + call_cost
+    yield from [(members, len(keys) * (queries + _FETCH_COST) + call_cost)] * bool(members)
+
+
+def _whole(chain: Chain, device: torch.device) -> _Tile:
+    positions = torch.arange(len(chain.path), device=device)
+    queries = positions[chain.start :, None]
+    return _Tile(torch.tensor(chain.path, device=device), queries, positions[None], queries[:, :0])
 
 
 def _tile(chains: Sequence[Chain], device: torch.device) -> _Tile:
@@ -213,15 +250,16 @@ def _tree_attention(
 
 
 def _attend(
-    q: Tensor, kv: Tensor, mask: Tensor, scale: float, softcap: float | None = None, sinks: Tensor | None = None
+    q: Tensor, kv: Tensor, mask: Tensor | None, scale: float, softcap: float | None = None, sinks: Tensor | None = None
 ) -> Tensor:
     """`q` is (a, b, queries, size), and `kv` is (a, b or 1, keys, size + size). Expanding it copies nothing."""
     k, v = kv.split_with_sizes([q.shape[3], kv.shape[3] - q.shape[3]], 3)
     if softcap is None and sinks is None:
         if kv.shape[1] < q.shape[1]:
             k, v = (states.expand(-1, q.shape[1], -1, -1) for states in (k, v))
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
+        return functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale)
     # The fused kernels know neither Gemma 2's cap on scores nor gpt-oss's sinks.
+    assert mask is not None
     scores = q @ k.mT * scale
     scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + mask
     if sinks is not None:

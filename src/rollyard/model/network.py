@@ -140,6 +140,12 @@ class Network:
             self.model.set_attn_implementation(IMPLEMENTATION)
 
     @property
+    def is_causal(self) -> bool:
+        """Whether its settings have nothing that the plain causal kernel lacks."""
+        special = ("sliding_window", "attention_chunk_size", "attn_logit_softcapping")
+        return not any(getattr(self.model.config.get_text_config(), name, None) for name in special)
+
+    @property
     def is_float32(self) -> bool:
         return (self._autocast or self.model.dtype) == torch.float32
 

@@ -40,6 +40,7 @@ class Supply:
         *,
         size: int,
         max_staleness: int,
+        workers: int = 1,
         begun: int = 0,
         pending: Collection[int] = (),
     ) -> None:
@@ -53,7 +54,7 @@ class Supply:
         self._again = {number: each for number, each in enumerate(islice(self._order, begun)) if number in pending}
         self._playing: dict[int, _Order] = {}
         self._slow: set[tuple[str, int]] = set()
-        self._slots = anyio.Semaphore(MOST_EPISODES_AT_ONCE)
+        self._slots = anyio.Semaphore(MOST_EPISODES_AT_ONCE * workers)
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = anyio.Event()
         self._failure: Exception | None = None

@@ -16,11 +16,11 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
-from rollyard.config import validate
 from rollyard.errors import RollyardError, Unavailable
 from rollyard.sandbox import backends
 from rollyard.sandbox.guest import LARGEST_FILE, LOAD_ALLOWANCE, MOST_OUTPUT
 from rollyard.sandbox.link import CannotStart, Link, Spec
+from rollyard.tables import validate
 
 T = TypeVar("T")
 LocalPath = str | os.PathLike[str]

@@ -4,10 +4,10 @@ import json
 import threading
 from contextlib import suppress
 
-from rollyard.config import validate
 from rollyard.errors import RollyardError
 from rollyard.sandbox.backends import start_here
 from rollyard.sandbox.link import CannotStart, Link, Spec
+from rollyard.tables import validate
 
 _LONGEST_QUEUE = 20
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Protocol
 
 from pydantic import ByteSize, Field
 
-from rollyard.config import Table
 from rollyard.errors import RollyardError
+from rollyard.tables import Table
 
 LONGEST_MESSAGE = 100 << 20
 Size = Annotated[ByteSize, Field(ge=1 << 20)]

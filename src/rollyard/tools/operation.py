@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from rollyard.concurrency import Worker
-from rollyard.config import Count, Seconds, Table
 from rollyard.errors import InputError
 from rollyard.records import Episode, Step, ToolSchema
+from rollyard.tables import Count, Seconds, Table
 
 if TYPE_CHECKING:
     from rollyard.sandbox.backends import Broker

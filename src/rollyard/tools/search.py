@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.concurrency import call
-from rollyard.config import Count
 from rollyard.errors import InputError, Unavailable, secret
+from rollyard.tables import Count
 from rollyard.tools.corpus import Index, passage
 from rollyard.tools.functions import function_operation
 from rollyard.tools.operation import Kit

@@ -10,8 +10,9 @@ from typing import Any
 import pydantic
 
 from rollyard.concurrency import call
-from rollyard.config import Table, anchored_options, validate
+from rollyard.config import anchored_options
 from rollyard.errors import InputError, RollyardError, with_author_frames
+from rollyard.tables import Table, validate
 from rollyard.textfiles import callers_folder
 from rollyard.tools import registry
 from rollyard.tools.functions import class_of, function_operation, name_of, stateful_kit

@@ -151,6 +151,7 @@ class Training(Generic[Tasks]):
             self.watcher.episode,
             size=self.settings.group_size,
             max_staleness=self.settings.max_staleness,
+            workers=self.settings.cluster.rollout_workers,
             begun=progress.groups,
             pending=progress.pending,
         )

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from rollyard.config import FailureRule, RewardRules, Seconds, Table, validate
+from rollyard.config import FailureRule, RewardRules
 from rollyard.errors import InputError, suggest
+from rollyard.tables import Seconds, Table, Texts, validate
 from rollyard.textfiles import read_toml, reading
 from rollyard.tuning.space import Space, read_space
 
@@ -36,11 +37,11 @@ class TuneFile(Table, coerce_numbers_to_str=True):
     command: Annotated[list[str], Field(min_length=1)] | None = None
     train: Path | None = None
     variables: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], str] = {}
-    metrics: Annotated[list[str], Field(min_length=1)]
+    metrics: Annotated[Texts, Field(min_length=1)]
     patterns: dict[str, re.Pattern[str]] = {}
     reward: str | None = None
     weights: dict[str, float] = {}
-    constraints: list[str] = []
+    constraints: Texts = []
     agent: str = "grid"
     trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None
     timeout: Seconds | None = None
@@ -49,11 +50,6 @@ class TuneFile(Table, coerce_numbers_to_str=True):
     rewards: Overrides = Overrides.model_construct()
     observations: Observations = Observations.model_construct()
     cluster: Placement = Placement.model_construct()
-
-    @field_validator("metrics", "constraints", mode="before")
-    @classmethod
-    def _one_is_a_list_of_one(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("command", mode="before")
     @classmethod
