@@ -7,7 +7,7 @@ demo: .venv/.base
 	$(BIN)/rollyard train examples/calculator
 
 test: setup
-	$(BIN)/pytest -m "not real_model and not long" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not real_model and not long" --numprocesses 3 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest -m real_model
 
 test-long: setup

@@ -2,7 +2,7 @@ import json
 import logging
 import signal
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -12,6 +12,9 @@ from hypothesis import settings
 from processes import Postgres, Server, share_venvs
 from programs import need
 
+from rollyard.startup import collect_rarely
+
+collect_rarely()
 torch.set_num_threads(1)  # tiny models gain nothing from more, and stall when another process has a core
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 settings.register_profile("rollyard", deadline=None, derandomize=True, database=None)
@@ -107,10 +110,11 @@ def serve():
             def do_POST(self):
                 request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 status, body = answer(request | {"path": self.path, "key": self.headers["Authorization"]})
-                self.send_response(status)
-                self.send_header("Retry-After", "0")
-                self.end_headers()
-                self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+                with suppress(ConnectionError):  # the client has given up
+                    self.send_response(status)
+                    self.send_header("Retry-After", "0")
+                    self.end_headers()
+                    self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
             def log_message(self, *_):
                 pass

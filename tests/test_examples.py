@@ -217,13 +217,8 @@ async def test_mcp_files_pays_for_the_folders_final_state(server):
         assert (messy.reward, [bool(each.error) for each in messy.calls]) == (0, [False, True, False])
 
 
-@pytest.mark.parametrize(
-    "template",
-    [
-        pytest.param("code_rl", marks=pytest.mark.real_model),
-        *(pytest.param(name, marks=pytest.mark.long) for name in ("search_qa", "mcp_files", "reasoning")),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("template", ["code_rl", "search_qa", "mcp_files", "reasoning"])
 def test_a_copied_example_takes_real_training_steps(template, tmp_path):
     need_package("reasoning_gym") if template == "reasoning" else need("bwrap")
     command = [sys.executable, "-m", "rollyard"]

@@ -17,6 +17,7 @@ from rollyard.errors import InputError, RollyardError, one_line
 from rollyard.locks import Lock
 from rollyard.planning import Job
 from rollyard.records import Run
+from rollyard.startup import collect_rarely
 from rollyard.store.runs import RunFolder
 from rollyard.training.stalls import Stall
 from rollyard.training.watcher import Watcher
@@ -78,6 +79,7 @@ async def _until_stopped(
 
 def main(id: str, descriptor: str, *where: str) -> None:
     """Its output goes to the run's log. SIGTERM, as at a shutdown, asks it to stop."""
+    collect_rarely()
     folder = RunFolder(id)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: folder.stop_request.touch())

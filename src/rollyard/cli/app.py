@@ -14,6 +14,7 @@ from rollyard.cli import build, environments, runs, serving, tokens, training, t
 from rollyard.cli.terminal import complain, logging_to_terminal
 from rollyard.config import Settings
 from rollyard.errors import InputError, RollyardError
+from rollyard.startup import collect_rarely
 from rollyard.tables import explain
 
 app = App(
@@ -79,8 +80,7 @@ def main() -> None:
         # But a run on a server must go on when a terminal is closed.
         if signal.getsignal(number) == signal.SIG_DFL and not os.environ.get("ROLLYARD_URL"):
             signal.signal(number, signal.default_int_handler)
-    # Most of a short command's time is imports, and the collector going over what they made, again and again.
-    gc.set_threshold(100_000)
+    collect_rarely()
     status = run(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

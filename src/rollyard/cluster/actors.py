@@ -24,6 +24,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollyard.errors import BY_CODE, RollyardError, one_line
+from rollyard.startup import collect_rarely
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class _Host:
     """The actor. Ray makes it again from the same arguments if it dies, and its first call opens the part."""
 
     def __init__(self, name: str, opener: Opener, args: bytes, variables: Mapping[str, str]) -> None:
+        collect_rarely()
         os.environ.update(variables)
         if not os.environ["OMP_NUM_THREADS"]:  # Ray sets it to the CPUs reserved
             del os.environ["OMP_NUM_THREADS"]

@@ -1,0 +1,8 @@
+"""What each process of Rollyard's own does first. A program that imports Rollyard keeps its own settings."""
+
+import gc
+
+
+def collect_rarely() -> None:
+    """A quarter of the time that imports take is the collector going over what they made, again and again."""
+    gc.set_threshold(100_000)
