@@ -96,9 +96,30 @@ def test_another_address_needs_a_key(cli, monkeypatch):
 class Serving(Program):
     health = "/v1/models"
 
-    def __init__(self, model, key="secret"):
+    def __init__(self, model, *flags, key="secret"):
         self.headers = {"Authorization": f"Bearer {key}"}
-        super().__init__(*ROLLYARD, "serve", model, env=os.environ | {"ROLLYARD_API_KEY": key})
+        super().__init__(*ROLLYARD, "serve", model, *flags, env=os.environ | {"ROLLYARD_API_KEY": key})
+
+
+def test_the_preamble_makes_a_bare_request_the_prompt_of_training(cli, tmp_path, tiny_model):
+    examples = [
+        {"role": "user", "content": "Add."},
+        {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]},
+        {"role": "tool", "content": "1"},
+        {"role": "assistant", "content": "One."},
+    ]
+    extra = f"env = Environment(tasks, rewards=[lower_case], system_prompt='Be brief.', examples={examples})"
+    run = train(folders.letters(tmp_path / "letters", tiny_model, extra), max_steps=1)
+    trained, task = len(Client().episodes(run.id)[0]["turns"][0]["added"]), {"role": "user", "content": "Task 0."}
+    with Serving(run.id, "--preamble") as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="secret") as api:
+
+        def length(*messages):
+            return api.chat.completions.create(model=run.id, messages=messages, max_tokens=1).usage.prompt_tokens
+
+        assert length(task) == length({"role": "system", "content": "Be brief."}, task) == trained
+        assert length({"role": "system", "content": "Be."}, task) < trained < length(*examples, task)
+    assert '"content": "Be brief."' in (Client().export(run.id, tmp_path / "out") / "README.md").read_text()
+    assert "is not a run with" in cli("serve", tiny_model, "--preamble", "--port", 0)[2]
 
 
 def test_a_checkpoint_is_served_and_answers_as_it_did_in_evaluation(tmp_path, tiny_model):

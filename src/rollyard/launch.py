@@ -18,7 +18,7 @@ from rollyard.control.operation import Backend, Caller
 from rollyard.errors import InputError, secret
 from rollyard.opener import Opened, Opener, open_all
 from rollyard.planning import Job, system_prompt
-from rollyard.records import EpisodeRecord, Policy, Report, Sampler, TaskSet, Trainer
+from rollyard.records import EpisodeRecord, Message, Policy, Report, Sampler, TaskSet, Trainer
 from rollyard.rollout.episode import Assignment, Player
 from rollyard.store.files import write_text
 from rollyard.store.runs import RunFolder
@@ -93,15 +93,20 @@ async def evaluate(
 
 
 async def serve(
-    settings: Settings, name: str, key: str | None, listener: socket.socket, on_ready: Callable[[], None]
+    settings: Settings,
+    name: str,
+    key: str | None,
+    preamble: list[Message],
+    listener: socket.socket,
+    on_ready: Callable[[], None],
 ) -> None:
     from rollyard.served import Served
 
     async with AsyncExitStack() as stack:
         network, manners = await assembly.load(settings, stack, trainable=False)
-        served = Served(name, assembly.token_policy(manners, assembly.local_sampler(network, settings), settings), key)
+        policy = assembly.token_policy(manners, assembly.local_sampler(network, settings), settings)
         on_ready()
-        await served.serve(listener)
+        await Served(name, policy, key, preamble).serve(listener)
 
 
 async def play(job: Job, backend: Backend, policy: Policy, task: int) -> EpisodeRecord:

@@ -5,9 +5,10 @@ import logging
 import secrets
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from starlette.requests import Request
 
@@ -15,7 +16,7 @@ from rollyard import serving
 from rollyard.endpoint.app import build_app
 from rollyard.endpoint.requests import ChatRequest, Refusal
 from rollyard.errors import Unavailable
-from rollyard.records import Message, NoRoom, Usage
+from rollyard.records import Ask, Message, NoRoom, Usage
 from rollyard.rollout.groups import derive_seed
 from rollyard.rollout.token_policy import TokenPolicy
 
@@ -35,6 +36,8 @@ class Served:
     name: str
     policy: TokenPolicy
     key: str | None = field(repr=False)
+    preamble: Sequence[Message] = ()
+    """What comes before each request's messages. A request's own system message replaces the one here."""
     _waiting: int = 0
     _warned: set[str] = field(default_factory=set)
 
@@ -72,13 +75,19 @@ class Served:
             self.policy.context_length or sys.maxsize,
             replace(self.policy, sampling=sampling).speaker(seed, on_glimpse),
         )
-        turn = await speaker.reply(request.ask(), tokens=sys.maxsize, max_tokens=None)
+        turn = await speaker.reply(self._ask(request), tokens=sys.maxsize, max_tokens=None)
         if isinstance(turn, NoRoom):
             message = f"the messages leave no room for a reply: this model's maximum context length is {limit} tokens"
             raise Refusal(message, "context_length_exceeded", param="messages")
         for call in turn.message.get("tool_calls", ()):  # a conversation's ids must differ, and each turn is new to us
             call["id"] = f"call{secrets.token_hex(8)}"
         return turn.message, replace(turn.usage, is_capped=turn.usage.is_capped or turn.cut)
+
+    def _ask(self, request: ChatRequest) -> Ask:
+        ask = request.ask()
+        own = [*takewhile(lambda message: message["role"] == "system", ask.messages)]
+        added = [message for message in self.preamble if not (own and message["role"] == "system")]
+        return replace(ask, messages=[*own, *added, *ask.messages[len(own) :]])
 
     def _admit(self, request: Request, key: str) -> "Served":
         if self.key and not secrets.compare_digest(key.encode(), self.key.encode()):

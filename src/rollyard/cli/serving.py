@@ -109,6 +109,7 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: Port = 8000,
+    preamble: Annotated[bool, Parameter(negative=())] = False,
     api_key_env: str | None = None,
     device: str = "auto",
     dtype: Literal["auto", "float32", "bfloat16"] = "auto",
@@ -118,6 +119,7 @@ def serve(
     Args:
         model: RUN, RUN@STEP or RUN@best; or a Hugging Face id, or a folder. Requests name the model by these words.
         host: The address to listen on. Any but loopback needs a key. Traffic is not encrypted.
+        preamble: Put the system prompt and examples that the run was trained with before each request's messages.
         api_key_env: The variable that holds the key that clients must send. Default: ROLLYARD_API_KEY, if set.
         device: auto, cpu, mps, cuda or cuda:N.
         dtype: The default is bfloat16 on a CUDA device that has it, else float32.
@@ -133,7 +135,9 @@ def serve(
     given = {"device": device, "dtype": dtype}
     ready = partial(say, f'Serving "{model}" at {url}/v1', to=err)
     with listener, suppress(KeyboardInterrupt):
-        backend.run_with(chosen, partial(training.serve, chosen, model, given, key or None, listener, ready))
+        backend.run_with(
+            chosen, partial(training.serve, chosen, model, given, key or None, listener, ready, with_preamble=preamble)
+        )
 
 
 def broker(

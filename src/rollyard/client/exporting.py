@@ -13,7 +13,7 @@ from rollyard.control import results, runs, versions
 from rollyard.control.names import as_version, checkpoint_name
 from rollyard.control.operation import Backend, threaded
 from rollyard.errors import Forbidden, InputError, NotFound, RollyardError
-from rollyard.records import Run
+from rollyard.records import Message, Run
 from rollyard.store.checkpoints import OPTIMIZER, PROGRESS
 
 
@@ -25,6 +25,7 @@ async def export(backend: Backend, name: str, target: Path, *, merge: bool) -> P
     checkpoint = await backend.call(results.get_checkpoint, run.id, step)
     settings = await backend.call(results.read_settings, run.id)
     digests = {env: await _digest(backend, env) for env in run.envs}
+    shown = await preamble(backend, run, checkpoint.step)
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as scratch:
         folder = Path(scratch, "checkpoint")
@@ -32,7 +33,8 @@ async def export(backend: Backend, name: str, target: Path, *, merge: bool) -> P
         if merge and settings["lora_rank"]:
             adapter, folder = folder, Path(scratch, "merged")
             await threaded(_merge)(adapter, folder)
-        card = _card(run, checkpoint.step, settings, digests, is_adapter=bool(settings["lora_rank"]) and not merge)
+        is_adapter = bool(settings["lora_rank"]) and not merge
+        card = _card(run, checkpoint.step, settings, digests, shown, is_adapter=is_adapter)
         (folder / "README.md").write_text(card, encoding="utf-8")
         for file in folder.iterdir():
             file.rename(target / file.name)
@@ -53,6 +55,13 @@ async def download(backend: Backend, run: str, checkpoint: results.Checkpoint, f
                     )
                     if not file.write(chunk):
                         raise RollyardError(f"the checkpoint's {name} is shorter than it was")
+
+
+async def preamble(backend: Backend, run: Run, step: int) -> list[Message]:
+    """The system prompt and examples that came before every task. Empty if tasks or environments had their own."""
+    played = (await backend.call(results.list_episodes, run.id, step=step)).items if len(run.envs) == 1 else []
+    heads = [each["messages"][: each["preamble"]] for each in played if each["id"].startswith("step") and each["turns"]]
+    return heads[0] if heads and all(head == heads[0] for head in heads) else []
 
 
 def _vacant(target: Path) -> Path:
@@ -77,13 +86,26 @@ async def _digest(backend: Backend, env: str) -> str:
         return "no longer to be found"
 
 
-def _card(run: Run, step: int, settings: Mapping[str, Any], digests: Mapping[str, str], *, is_adapter: bool) -> str:
+def _card(
+    run: Run,
+    step: int,
+    settings: Mapping[str, Any],
+    digests: Mapping[str, str],
+    shown: list[Message],
+    *,
+    is_adapter: bool,
+) -> str:
     # The hub refuses a card whose base_model is not one of its ids.
     base = [] if Path(run.model).is_absolute() else [f"base_model: {json.dumps(run.model)}"]
     scores = [
         f"step {report.step}, {report.env}: reward {report.reward:.3f} over {report.episodes} episodes"
         for report in run.evals
         if report.step in (0, step) and report.reward is not None
+    ]
+    prompt = [
+        "## Prompt",
+        "In training, these messages came before every task. Without them the model may do far worse.",
+        _fenced(json.dumps(shown, indent=2, ensure_ascii=False), "json"),
     ]
     sections = [
         "\n".join(
@@ -94,6 +116,7 @@ def _card(run: Run, step: int, settings: Mapping[str, Any], digests: Mapping[str
         "## Environments",
         _fenced("\n".join(f"{env}: {digest}" for env, digest in digests.items())),
         *(["## Held-out tasks", _fenced("\n".join(scores))] if scores else []),
+        *(prompt if shown else []),
         "## Settings",
         _fenced(tomli_w.dumps(settings).strip(), "toml"),
     ]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -44,6 +44,10 @@ async def resolve(backend: Backend, job: Job) -> Settings:
 async def train(backend: Backend, job: Job, watcher: Watcher, *, detach: bool = False) -> Run:
     settings, prompt = job.settings, system_prompt(job.settings)
     settings.check_trainable()
+    if name := settings.name:
+        alike = (await backend.call(runs.list_runs, name=name)).items
+        if taken := [run.id for run in alike if run.name == name]:
+            log.warning('Run %s is named "%s" too, so you will need their ids to tell them apart', taken[0], name)
     if isinstance(backend, Caller) and not detach:
         folder, lock = await threaded(runs.create)(backend, settings, prompt)
         with lock:
@@ -92,7 +96,7 @@ async def evaluate(
     """The model runs here, even if the environment is a version on a server."""
     async with AsyncExitStack() as stack:
         if not base_url and (found := await _checkpoint(backend, job.settings.model, stack)):
-            job = replace(job, settings=job.settings.model_copy(update={"model": found[1]}))
+            job = replace(job, settings=job.settings.model_copy(update={"model": found.folder}))
         return await launch.evaluate(job, backend, watcher, base_url=base_url, api_key_env=api_key_env)
 
 
@@ -103,14 +107,26 @@ async def serve(
     key: str | None,
     listener: socket.socket,
     on_ready: Callable[[], None],
+    *,
+    with_preamble: bool,
 ) -> None:
     """A run's policy is sampled, and has tools written for it, as it was in training."""
     async with AsyncExitStack() as stack:
-        settings = load_settings(None, given | {"model": model})
+        settings, preamble = load_settings(None, given | {"model": model}), []
         if found := await _checkpoint(backend, settings.model, stack):
-            trained = (await backend.call(results.read_settings, found[0]))["sampling"]
-            settings = load_settings(None, given | {"model": found[1], "sampling": trained})
-        await launch.serve(settings, model, key, listener, on_ready)
+            trained = (await backend.call(results.read_settings, found.run.id))["sampling"]
+            settings = load_settings(None, given | {"model": found.folder, "sampling": trained})
+            preamble = await exporting.preamble(backend, found.run, found.step)
+        if with_preamble and not preamble:
+            raise InputError(
+                f'--preamble: "{model}" is not a run with one system prompt or set of examples for all tasks'
+            )
+        if preamble and not with_preamble:
+            log.warning(
+                "It was trained with a system prompt or examples, and may do far worse without them. "
+                "Send them in each request, or serve it with --preamble"
+            )
+        await launch.serve(settings, model, key, preamble if with_preamble else [], listener, on_ready)
 
 
 def _given(settings: Settings) -> dict[str, Any]:
@@ -148,19 +164,26 @@ def _say_how_to_resume(id: str) -> None:
     log.info("Stopped. To go on: rollyard runs resume %s", id)
 
 
-async def _checkpoint(backend: Backend, model: str, stack: AsyncExitStack) -> tuple[str, str] | None:
-    """Its run and folder, if the model names one. A few hub ids have no slash either, such as gpt2."""
+class _Copy(NamedTuple):
+    run: Run
+    step: int
+    folder: str
+
+
+async def _checkpoint(backend: Backend, model: str, stack: AsyncExitStack) -> _Copy | None:
+    """A copy of the checkpoint, if the model names one. A few hub ids have no slash either, such as gpt2."""
     if "/" in model:
         return None
     reference, step = checkpoint_name(model)
     try:
         run = await backend.call(runs.get_run, reference)
-    except NotFound:
+    except NotFound as error:
         if "@" in model:
             raise
+        log.info("Looking for a model of that name, as %s", error)
         return None
     checkpoint = await backend.call(results.get_checkpoint, run.id, step)
     log.info("Using the checkpoint of run %s at step %d", run.id, checkpoint.step)
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")))
     await exporting.download(backend, run.id, checkpoint, folder)  # a live run may replace its own at any moment
-    return run.id, str(folder)
+    return _Copy(run, checkpoint.step, str(folder))

@@ -42,6 +42,11 @@ class _Call(BaseModel):
     id: str = ""
     function: _Function
 
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_written_as_in_examples(cls, call: Any) -> Any:
+        return {"function": call} | call if isinstance(call, dict) else call
+
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]

@@ -70,7 +70,9 @@ def load(
         accelerate=not to_shard,
     )
     keep_freed_memory()
-    log.info("Model %s on %s, in %s", settings.model, device, str(dtype).removeprefix("torch."))
+    log.info(
+        "Model %s on %s, in %s", settings.model if base == name else base, device, str(dtype).removeprefix("torch.")
+    )
     if network.why_flat:
         log.warning("This model runs flat, sharing no tokens, because %s", network.why_flat)
     return Loaded(network, manners)
