@@ -34,6 +34,8 @@ def double(n: int) -> int:
 env = Environment(**{"tasks": tasks[:30], "eval_tasks": tasks[30:], "tools": [double], "rewards": [correct]} | options)
 '''
 
+EXAMPLE = "options['examples'] = [{'role': 'assistant', 'tool_calls': [{'name': %r, 'arguments': %r}]}]"
+
 FAULTS = {
     "none": ("", set()),
     "no prompt": ("tasks[3] = {}", {"error load"}),
@@ -57,7 +59,14 @@ FAULTS = {
         "import asyncio\nasync def double(n: int, episode: Episode):\n    'Double.'\n    global last\n    last = episode.task['answer']\n    await asyncio.sleep(0.05)\n    return last",
         {"error isolation"},
     ),
-    "not finite": ("def correct(episode): return float('nan')", {"error rewards", "error junk"}),
+    "not finite": ("def correct(episode): return float('nan')", {"error rewards"}),
+    "a column that is not there": ("def correct(episode): return episode.task['result']", {"error rewards"}),
+    "a tool with a typo": ("def double(n: int):\n    'Double.'\n    return 2 * m", {"warning tools"}),
+    "a tool may refuse a made-up argument": ("def double(n: int):\n    'Double.'\n    return {2: 4}[n]", set()),
+    "a sound example": (EXAMPLE % ("double", {"n": 2}), set()),
+    "an example of another tool": (EXAMPLE % ("triple", {"n": 2}), {"warning examples"}),
+    "an example with another parameter": (EXAMPLE % ("double", {"n": 2, "m": 2}), {"warning examples"}),
+    "an example that leaves one out": (EXAMPLE % ("double", {}), {"warning examples"}),
     "forgotten return": ("def correct(episode):\n    if episode.reply: return 0", {"error rewards", "error junk"}),
     "empty reply": ("def correct(episode): return episode.reply in episode.task['answer']", {"error lazy"}),
     "fixed reply": ("tasks = [task | {'answer': 'green'} for task in tasks]\n", {"error lazy"}),
@@ -125,6 +134,13 @@ def test_a_version_is_checked_in_its_sandbox(cli, tmp_path, deploys):
     assert check(cli, str(version))[0] == {"error isolation", "warning duplicates"}
 
 
+def test_a_wrong_path_is_explained(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders.write(tmp_path / "sums", SOUND % "open('rates.csv')", **{"rates.csv": "1"})
+    assert "Path(__file__).parent / 'rates.csv'" in check(cli, "sums")[1]["findings"][0]["evidence"]
+    assert "name the environment's folder" in cli("check", "sums/environment.py")[2]
+
+
 def test_train_runs_the_cheap_checks_first(cli, tmp_path):
     folder = folders.write(tmp_path / "sums", SOUND % f"{FAULTS['duplicates'][0]}\n{FAULTS['schema'][0]}")
     status, _, err = cli("train", folder, "-m", "./absent")
@@ -165,6 +181,14 @@ def test_a_random_model_agrees_with_itself_and_has_nothing_to_learn_from(with_mo
 def test_rewards_that_vary_are_signal(with_model):
     kinds, found = with_model(code="def correct(episode): return sum(episode.reply.encode()) % 97 / 200")
     assert ("warning signal" in kinds, found["measurements"]["groups_with_signal"]) == (False, 1)
+
+
+def test_signal_from_a_minor_reward_does_not_hide_a_main_one_that_never_pays(with_model):
+    _, found = with_model(
+        code="options['rewards'] = [correct, Reward(lambda e: sum(e.reply.encode()) % 97, weight=0.1)]"
+    )
+    assert found["measurements"]["groups_with_signal"] == 1
+    assert any('"correct" is never earned' in each["message"] for each in found["findings"])
 
 
 TURNS = "{%% for m in messages %%}<|im_start|>{{ m.role }}\n%s{%% endfor %%}{%% if add_generation_prompt %%}<|im_start|>assistant\n{%% endif %%}"

@@ -69,8 +69,10 @@ def test_train_gives_json_alone_on_stdout_and_flags_beat_the_file(cli, folder):
     assert cli("runs", "metrics", "one")[1].split()[:3] == ["step", "reward", "length"]
     assert cli("runs", "metrics", "none")[0] == 2
 
-    again = json.loads(cli("train", "-c", Path(run["folder"], "settings.toml"), "-o", "json")[1])
-    assert again["evals"] == run["evals"]
+    assert 'did you mean "one"?' in cli("runs", "metrics", "onee")[2]
+
+    _, again, err = cli("train", "-c", Path(run["folder"], "settings.toml"), "-o", "json")
+    assert (json.loads(again)["evals"], 'is named "one" too' in err) == (run["evals"], True)
     assert "could be any of" in cli("runs", "metrics", "one")[2]
 
 

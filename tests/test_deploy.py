@@ -108,6 +108,15 @@ def test_a_version_that_does_not_start_and_reset_is_refused(cli, client, tmp_pat
     assert message in err
 
 
+@pytest.mark.parametrize("path", ["'rates.csv'", "Path(__file__).parent / 'rates.csv'"])
+def test_a_file_that_was_ignored_is_named(cli, tmp_path, path):
+    files = {"rates.csv": "1", ".gitignore": "*.csv"}
+    folder = write(tmp_path / "game", f"from pathlib import Path\nopen({path}).close()\n{GAME}", **files)
+    assert "write !rates.csv in .rollyardignore" in cli("deploy", folder)[2]
+    (folder / ".rollyardignore").write_text("!rates.csv")
+    assert cli("deploy", folder)[0] == 0
+
+
 def test_dependencies_go_into_the_versions_own_venv(client, tmp_path):
     deployed = client.deploy(write(tmp_path / "game", manifest='dependencies = ["six==1.16.0", "tenacity<9"]'))
     assert "six==1.16.0" in deployed.packages
@@ -146,15 +155,19 @@ def test_training_pins_the_version_and_learns_as_the_folder_does(
     assert "has not been deployed" in cli("train")[2]
     local = client.train(folder)
     cli("deploy")
+    assert "edited" not in cli("train", "--dry-run")[2]
     write(folder, "raise SystemExit('the folder has moved on')")
     status, out, err = cli("train", "-o", "json")
     run = client.run(json.loads(out)["id"])
     assert (status, run.envs, "Using default/letters@1" in err) == (0, ["default/letters@1"], True)
+    assert "environment.py has been edited since" in err
     assert [step["reward"] for step in client.metrics(run.id)] == [step["reward"] for step in client.metrics(local.id)]
     assert run.evals[-1].reward > run.evals[0].reward
     assert json.loads(cli("eval", "default/letters", "-m", run.id, "-o", "json")[1])["reward"] == run.evals[-1].reward
 
-    assert [each.id for each in client.runs(env="default/letters")] == [run.id]
+    for name in ("letters", "default/letters", "default/letters@1"):
+        assert [each.id for each in client.runs(env=name)] == [run.id]
+        assert client.episodes(run.id, env=name) == client.episodes(run.id)
     with pytest.raises(RollyardError, match=f"{run.id} trained on"):
         client.delete_environment("default/letters@1")
     client.delete_environment("default/letters@1", force=True)

@@ -58,6 +58,20 @@ def test_a_reward_that_keeps_failing(diagnose):
     assert any("ZeroDivisionError" in (each["error"] or "") for each in found["reward_fails"])
 
 
+def test_a_reward_that_has_stopped_failing_is_not_reported(diagnose):
+    calls = itertools.count()
+    found, run = diagnose(lower_case, lambda episode: 0 / (next(calls) >= 32), groups_per_batch=4)
+    assert (found, [step["dropped"] for step in Client().metrics(run.id)]) == ({}, [16, 16, 0])
+
+
+def test_a_reward_that_never_pays_is_named(diagnose):
+    def correct(episode):
+        return False
+
+    _, run = diagnose(correct, lambda episode: 0.2)
+    assert Client().diagnosis(run.id)[0].message.endswith('earned anything from "correct"')
+
+
 def test_a_tool_that_always_fails(diagnose, monkeypatch):
     def broken() -> str:
         """Never works."""

@@ -166,7 +166,7 @@ class Settings(PlaySettings):
     name: str | None = None
     """A name to find the run by."""
     max_steps: Count = 100
-    """Optimiser updates to take."""
+    """Steps to take. Each is one optimiser update, unless its batch has nothing to teach."""
     group_size: Count = 8
     """Episodes of one task that are compared with each other."""
     groups_per_batch: Count = 4

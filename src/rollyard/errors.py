@@ -81,7 +81,8 @@ def one_line(error: BaseException) -> str:
 def with_author_frames(error: BaseException) -> str:
     """The error on one line, then its traceback less the frames of Rollyard and the import system."""
     package = Path(__file__).parent
-    ours = (str(package / "_")[:-1], "<frozen ", str(Path(sysconfig.get_path("stdlib"), "importlib")))
+    plumbing = (str(Path(sysconfig.get_path("stdlib"), name)) for name in ("importlib", "contextlib"))
+    ours = (str(package / "_")[:-1], "<frozen ", *plumbing)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     lines = traceback.format_list(frames[-20:])
     if isinstance(error, SyntaxError):

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from rollyard.config import IN_MEMORY, EnvRef, Settings, is_path_option, load_settings
+from rollyard.control.memo import FILE as MEMO
 from rollyard.control.memo import read_memo
 from rollyard.control.names import as_version
 from rollyard.environment.environment import Environment
 from rollyard.environment.folder import MANIFEST
 from rollyard.errors import InputError
+from rollyard.store import bundles
 from rollyard.textfiles import read_text
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ def plan(envs: Sequence[EnvArgument], config: Path | None, overrides: Mapping[st
     ):
         if memo := read_memo(here, server):
             log.info("Using %s, the version last deployed from this folder", memo.version)
+            if edited := bundles.newer_than(here, here / MEMO):
+                log.warning("%s has been edited since then: `rollyard deploy` first, to use that", edited)
             ids = [memo.version]
         elif not (config or overrides.get("env")):
             raise InputError("this folder has not been deployed: `rollyard deploy` it, or name the folder itself, as .")
@@ -105,7 +109,7 @@ def _id_of(env: EnvArgument) -> str:
     """A folder that exists beats a version of the same spelling."""
     if isinstance(env, Environment):
         return IN_MEMORY
-    if isinstance(env, str) and ("://" in env or (as_version(env) and not Path(env).is_dir())):
+    if isinstance(env, str) and ("://" in env or (as_version(env) and not Path(env).exists())):
         return env
     return os.path.realpath(os.path.expanduser(env))  # noqa: PTH111 (it leaves an unknown ~name alone)
 

@@ -16,6 +16,7 @@ from rollyard.rollout.episode import Assignment, Player
 
 _TASKS, _REPEATED, _FIRST_LOOK = 12, 3, 3
 _MOSTLY = 0.75
+_BUGS = tuple(f"Error: {kind.__name__}" for kind in (NameError, UnboundLocalError, ImportError, ModuleNotFoundError))
 
 
 class Behaviour:
@@ -36,7 +37,7 @@ class Behaviour:
         commonest = [text for text, _ in Counter(text for texts in answers for text in texts).most_common()]
         for probe in lazy(commonest):
             findings += await self._laziness(probe, shown)
-        return [*findings, *self._failures(), *self._overrides()]
+        return [*findings, *self._failures(), *self._broken_tools(), *self._overrides()]
 
     async def _play(self, probe: Probe, task: int, tasks: TaskSet | None = None) -> EpisodeRecord:
         player = Player(probe, self._rules, self._system_prompt, retry_delays=(0.2,))
@@ -114,11 +115,11 @@ class Behaviour:
         for name in dict.fromkeys(name for _, episode in self.played for name in episode.grades):
             grades = [(probe, each.grades[name].value) for probe, each in self.played if name in each.grades]
             missing = [(probe, value.why) for probe, value in grades if isinstance(value, Missing)]
-            if (
-                bad := missing
-                if len(missing) == len(grades)
-                else [each for each in missing if each[1].startswith("gave")]
-            ):
+            if len(missing) == len(grades):
+                message = f'reward "{name}" fails on every episode'
+                yield Finding("rewards", "error", message, f"it {missing[0][1]}", "Correct that first")
+                return
+            if bad := [each for each in missing if each[1].startswith("gave")]:
                 message, evidence = (
                     f'reward "{name}" is not always a finite number',
                     f"for {bad[0][0].name}, it {bad[0][1]}",
@@ -133,6 +134,15 @@ class Behaviour:
                 f"{probe.name}, on task {episode.task}: {episode.error or f'[rewards] drops {episode.outcome}'}",
                 "Catch what a bad reply can cause, and score it low",
             )
+
+    def _broken_tools(self) -> Iterator[Finding]:
+        """The arguments were made up, so most errors prove nothing."""
+        calls = [call for probe, episode in self.played if probe is EXPLORER for call in episode.calls]
+        for name in dict.fromkeys(call.name for call in calls):
+            errors = [call.error or "" for call in calls if call.name == name]
+            if all(error.startswith(_BUGS) for error in errors):
+                evidence = errors[0].removeprefix("Error: ")
+                yield Finding("tools", "warning", f'tool "{name}" seems to have a bug', evidence, "Correct the tool")
 
     def _overrides(self) -> Iterator[Finding]:
         scored = [each for _, each in self.played if rule_for(each.outcome, self._rules) == "score"]

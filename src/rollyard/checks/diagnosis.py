@@ -72,6 +72,9 @@ class _Case:
                 f"{groups - with_signal} of {groups} groups had equal rewards {self._lately}, and so taught nothing"
             )
             remedy = "Add worked examples or partial credit, or check that the reward depends on the reply"
+            paid = {name for step in self._steps for name, mean in step["rewards"].items() if mean}
+            if unpaid := [f'"{name}"' for name in self._recent[-1]["rewards"] if name not in paid]:
+                message += f"; no step has earned anything from {' or '.join(unpaid)}"
             yield Diagnosis("too_hard", "warning", message, remedy, shown)
 
     def truncation(self) -> Iterator[Diagnosis]:
@@ -94,7 +97,10 @@ class _Case:
 
     def failures(self) -> Iterator[Diagnosis]:
         for outcome, name in {"metric_failure": "reward_fails", "environment_failure": "environment_fails"}.items():
-            if (failed := self._outcomes[outcome]) >= max(2, 0.1 * self._count):
+            failed, last = self._outcomes[outcome], self._recent[-1]
+            # As after a correction: at that rate, luck would hardly have spared the last step.
+            is_over = outcome not in last["outcomes"] and (1 - failed / self._count) ** last["groups"] < 0.05
+            if failed >= max(2, 0.1 * self._count) and not is_over:
                 causes = sum((Counter(step["errors"]) for step in self._recent), Counter[str]()).most_common()
                 cause = next(
                     (f": {text}" for text, _ in causes if text.startswith("reward") == (name == "reward_fails")), ""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rollyard.checks.prompts import opening_of
 from rollyard.config import Settings
+from rollyard.environment.environment import WORLD
 from rollyard.outcomes import assign_fates
 from rollyard.records import EpisodeRecord, Finding, Lesson, TaskSet
 from rollyard.rollout.episode import Player
@@ -101,6 +102,14 @@ def _signal(episodes: Sequence[EpisodeRecord], measured: Measurements, has_tools
             f"within each group the rewards are equal: {', '.join(rewards) or 'all were dropped'}",
             "If the tasks are too hard, add worked examples or partial credit; if too easy, add harder ones",
         )
+    elif unpaid := _unpaid(episodes):
+        yield Finding(
+            "signal",
+            "warning",
+            f'reward "{unpaid}" is never earned, so this step would teach only the others',
+            f"it is 0 in each of {len(episodes)} episodes",
+            "See with `rollyard play` that a right answer earns it",
+        )
     if has_tools and (measured.valid_calls or 0) < 0.2:
         errors = (
             f"{measured.valid_calls:.0%} work; one got: {call.error}"
@@ -110,9 +119,17 @@ def _signal(episodes: Sequence[EpisodeRecord], measured: Measurements, has_tools
         )
         evidence, remedy = (
             next(errors, f"{len(episodes)} episodes made no call"),
-            "Add two worked examples, or set sampling.tool_format",
+            "Unless the tool itself is at fault, give two correct examples, or set sampling.tool_format",
         )
         yield Finding("calls", "warning", "the model hardly ever makes a call that works", evidence, remedy)
     if (cut := sum(episode.outcome == "token_limit" for episode in episodes)) > len(episodes) / 2:
         remedy = "Raise sampling.max_tokens or the limits, or ask for short replies"
         yield Finding("truncation", "warning", "most episodes run out of tokens", f"{cut} of {len(episodes)}", remedy)
+
+
+def _unpaid(episodes: Sequence[EpisodeRecord]) -> str | None:
+    """One of the heaviest rewards, if it is 0 throughout. A world's steps often give none."""
+    grades = [(name, grade) for each in episodes for name, grade in each.grades.items() if name != WORLD]
+    heaviest = max((grade.weight for _, grade in grades), default=0)
+    paid = {name for name, grade in grades if grade.value != 0}
+    return next((name for name, grade in grades if grade.weight == heaviest > 0 and name not in paid), None)

@@ -46,7 +46,10 @@ def list_runs(
         limit: Show at most this many; 0 shows all. Default: 25, or in JSON 100.
     """
     limit = (100 if output == "json" else 25) if limit is None else limit
-    env = str(Path(env).resolve()) if env and Path(env).is_dir() else env
+    empty = "No runs." + " `rollyard train` starts one." * (not any((state, project, env, model, name)))
+    if env and Path(env).is_dir():
+        env = str(Path(env).resolve())
+        empty = f"No runs match, on the folder {env}. For its deployed versions, write project/name."
     runs = _at_most(
         limit, "newest", partial(client().runs, state=state, project=project, env=env, model=model, name=name)
     )
@@ -65,11 +68,7 @@ def list_runs(
         for run in runs
     )
     headers = ["id", "name", "state", "step", "held-out", "environments", "created (UTC)"]
-    return print_table(
-        headers,
-        rows,
-        empty="No runs." + " `rollyard train` starts one." * (not any((state, project, env, model, name))),
-    )
+    return print_table(headers, rows, empty=empty)
 
 
 @app.command(sort_key=1)

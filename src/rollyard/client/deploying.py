@@ -1,8 +1,11 @@
 """Deploying a folder."""
 
+import io
 import logging
 import os
+import re
 import string
+import zipfile
 from pathlib import Path
 
 import tomli_w
@@ -12,6 +15,7 @@ from rollyard.control.names import DEFAULT_PROJECT, checked_project
 from rollyard.control.operation import Backend, threaded
 from rollyard.environment.folder import MANIFEST, read_manifest
 from rollyard.errors import InputError
+from rollyard.leasing.confinement import FOLDER
 from rollyard.store import bundles
 from rollyard.textfiles import read_toml
 
@@ -21,12 +25,29 @@ log = logging.getLogger(__name__)
 async def deploy(backend: Backend, folder: Path, project: str | None = None) -> versions.Deployed:
     folder = await threaded(folder.expanduser().resolve)()
     project = checked_project(project or memo.last_project(folder, backend.url) or DEFAULT_PROJECT)
-    deployed = await backend.call(versions.deploy, project, await threaded(_pack)(folder))
+    bundle = await threaded(_pack)(folder)
+    try:
+        deployed = await backend.call(versions.deploy, project, bundle)
+    except InputError as error:
+        if not (name := await threaded(_left_out)(folder, bundle, str(error))):
+            raise
+        raise InputError(
+            f"{error}\n{name} is in the folder, but was left out of the version. "
+            f"If an ignore file is why, write !{name} in .rollyardignore"
+        ) from None
     try:
         memo.write_memo(folder, backend.url, memo.Memo(project, str(deployed), deployed.digest))
     except OSError as error:
         log.warning("%s is deployed, but its folder cannot remember that: %s", deployed, error.strerror)
     return deployed
+
+
+def _left_out(folder: Path, bundle: bytes, message: str) -> str | None:
+    """A file of the folder's that the message speaks of, and the bundle lacks."""
+    sent = zipfile.ZipFile(io.BytesIO(bundle)).namelist()
+    names = (word.removeprefix(f"{FOLDER}/") for word in re.findall(r"[\w./-]{1,60}", message))
+    inside = (name for name in names if not name.startswith(("/", ".")))
+    return next((name for name in inside if name not in sent and (folder / name).is_file()), None)
 
 
 def _pack(folder: Path) -> bytes:

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from rollyard.checks.diagnosis import Diagnosis, diagnose
 from rollyard.control import run_index
+from rollyard.control.names import as_version
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, page, threaded
 from rollyard.errors import NotFound
 from rollyard.records import Fate, Outcome
@@ -78,6 +79,9 @@ def list_episodes(
 
     `group` is the id of one of its episodes.
     """
+    folder = run_index.find(caller, run)
+    if env:
+        env = _as_recorded(env, folder.current().envs)
     equal = {key: value for key, value in {"env": env, "outcome": outcome, "fate": fate}.items() if value}
 
     def matches(episode: dict[str, Any]) -> bool:
@@ -96,7 +100,6 @@ def list_episodes(
             is_in_range and all(value in counts[key] for key, value in equal.items())
         )
 
-    folder = run_index.find(caller, run)
     if group:
         rest = dropwhile(lambda episode: episode["id"] != cursor, members := folder.episodes.group_of(group))
         return page(filter(matches, islice(rest, 1, None) if cursor else members), limit, lambda episode: episode["id"])
@@ -153,6 +156,12 @@ def step_of(folder: RunFolder, step: str) -> int:
     if found := (named | {str(each): each for each in steps}).get(step):
         return found
     raise NotFound(f'run {folder.id} has no checkpoint "{step}", but: best, last, {", ".join(map(str, steps))}')
+
+
+def _as_recorded(env: str, ids: list[str]) -> str:
+    """Episodes name a version in full, where a user may leave out the project or the number."""
+    meant = {id for id in ids if (its := as_version(id)) and env in (its.name, f"{its.project}/{its.name}")}
+    return meant.pop() if len(meant) == 1 and all(map(as_version, ids)) else env
 
 
 def _checkpoints(folder: RunFolder, steps: list[int]) -> list[Checkpoint]:

@@ -1,5 +1,6 @@
 """Finding runs. The table is an index of their folders, so a run's process never needs the database to go on."""
 
+import difflib
 from collections.abc import Collection
 
 import sqlalchemy as sa
@@ -30,10 +31,14 @@ def find(caller: Caller, reference: str, *, write: bool = False) -> RunFolder:
             found = database.execute(runs.select().where(visible(caller), rule).order_by(runs.c.number).limit(20)).all()
             if found:
                 break
-    if not found:
-        raise NotFound(f'there is no run "{reference}": `rollyard runs list` shows them')
+        else:
+            named = sa.select(runs.c.name).where(visible(caller), runs.c.name.is_not(None))
+            names = database.scalars(named.order_by(runs.c.number.desc()).limit(200)).all()
+            nearest = difflib.get_close_matches(reference, names, n=1)
+            remedy = f'did you mean "{nearest[0]}"?' if nearest else "`rollyard runs list` shows them"
+            raise NotFound(f'there is no run "{reference}": {remedy}')
     if len(found) > 1:
-        raise InputError(f'"{reference}" could be any of: {", ".join(row.id for row in found)}')
+        raise InputError(f'"{reference}" could be any of these, oldest first: {", ".join(row.id for row in found)}')
     caller.require(found[0].project, write=write)
     return RunFolder(found[0].id)
 

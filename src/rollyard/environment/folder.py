@@ -62,6 +62,8 @@ class Manifest(Table):
 def read_manifest(folder: Path, *, shown: Path | None = None) -> Manifest:
     """Errors give the folder as `shown`."""
     where = folder if shown is None else shown
+    if folder.is_file():
+        raise InputError(f"{where} is a file: name the environment's folder")
     if not folder.is_dir():
         raise InputError(f"{where}: no such folder; `rollyard init NAME` makes an environment")
     if not (folder / MANIFEST).is_file():
@@ -80,7 +82,7 @@ def load_entry(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             raise InputError(f"{where}: there is no {module_name.replace('.', '/')}.py in that folder") from None
-        raise InputError(with_author_frames(error)) from None
+        raise _load_error(error, folder) from None
 
     if not hasattr(module, attribute):
         made = [name for name, value in vars(module).items() if isinstance(value, Environment)]
@@ -96,12 +98,19 @@ def load_entry(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment
         try:
             target = target(**args)
         except (Exception, SystemExit) as error:
-            raise InputError(with_author_frames(error)) from None
+            raise _load_error(error, folder) from None
     elif args:
         raise InputError(f"{where} is not a function, so it takes no args")
     if not isinstance(target, Environment):
         raise InputError(f"{where} gives {type(target).__name__}, not an Environment")
     return target
+
+
+def _load_error(error: BaseException, folder: Path) -> InputError:
+    text = with_author_frames(error)
+    if isinstance(error, FileNotFoundError) and error.filename and (folder / str(error.filename)).exists():
+        text += f"\nThat file is in the environment's folder: open Path(__file__).parent / {str(error.filename)!r}"
+    return InputError(text)
 
 
 def import_from(folder: Path) -> None:

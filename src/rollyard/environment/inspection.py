@@ -7,6 +7,7 @@ from typing import Any
 
 from rollyard.environment.session import LocalTaskSet
 from rollyard.environment.tasks import Task
+from rollyard.errors import suggest
 from rollyard.records import Finding
 from rollyard.tools.operation import Operation
 
@@ -20,6 +21,7 @@ async def inspect(training: LocalTaskSet, held_out: LocalTaskSet | None) -> list
         held = await held_out.tasks.first(_MOST_ROWS)
         findings += _duplicates(held, "eval_tasks", is_generated=held_out.size is None)
         findings += _overlap(rows, held, by_prompt=not (training.world or training.environment._agent))
+    findings += _examples(training)
     return findings + [finding for operation in training.toolbox.operations.values() for finding in _schema(operation)]
 
 
@@ -52,6 +54,30 @@ def _overlap(rows: list[Task], held: list[Task], *, by_prompt: bool) -> Iterator
             f"held-out task {both[0][0]} is training task {both[0][1]}",
             "Take them out of one of the two",
         )
+
+
+def _examples(tasks: LocalTaskSet) -> Iterator[Finding]:
+    """Only a warning, as an example may show how to recover from a mistake."""
+    env, operations = tasks.environment, tasks.toolbox.operations
+    if env._agent or env._openenv:  # their tools are not known until an episode begins
+        return
+    for number, message in enumerate(env._examples, 1):
+        for call in message.get("tool_calls", ()):
+            if fault := _fault_of(call["function"], operations):
+                summary, remedy = "an example shows a call that would fail", "Correct it: the model will copy it"
+                yield Finding("examples", "warning", summary, f"message {number}: {fault}", remedy)
+                return
+
+
+def _fault_of(call: Mapping[str, str], operations: Mapping[str, Operation]) -> str | None:
+    name, given = call["name"], json.loads(call["arguments"])
+    if name not in operations:
+        return f'there is no tool "{name}"; {suggest(name, operations)}'
+    schema = operations[name].parameters
+    known = schema.get("properties")
+    if known and not schema.get("additionalProperties") and (odd := [key for key in given if key not in known]):
+        return f'"{name}" has no parameter "{odd[0]}"; {suggest(odd[0], known)}'
+    return next((f'"{name}" needs "{key}"' for key in schema.get("required", ()) if key not in given), None)
 
 
 def _schema(operation: Operation) -> Iterator[Finding]:

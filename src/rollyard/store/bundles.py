@@ -8,6 +8,7 @@ import stat
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -48,6 +49,14 @@ def pack(folder: Path, replaced: Mapping[str, str]) -> bytes:
 def pack_all(folder: Path) -> bytes:
     """Of what `unpack` made, to which no ignore file applies any more."""
     return _zip(folder, (path for path in folder.rglob("*") if path.is_file()), {})
+
+
+def newer_than(folder: Path, mark: Path) -> Path | None:
+    """A file that would be packed, and was written after `mark`."""
+    with suppress(InputError, OSError):  # which packing would report
+        files, then = _walk(folder, folder, _inherited(folder)), mark.stat().st_mtime
+        return next((file.relative_to(folder) for file in files if file.stat().st_mtime > then), None)
+    return None
 
 
 def _zip(folder: Path, files: Iterator[Path], replaced: Mapping[str, str]) -> bytes:
