@@ -14,7 +14,6 @@ from rollyard.control.names import as_version
 from rollyard.environment.environment import Environment
 from rollyard.environment.folder import MANIFEST
 from rollyard.errors import InputError
-from rollyard.store import bundles
 from rollyard.textfiles import read_text
 
 log = logging.getLogger(__name__)
@@ -42,6 +41,8 @@ def plan(envs: Sequence[EnvArgument], config: Path | None, overrides: Mapping[st
         and {ref.id for ref in load_settings(config, overrides).env} <= {str(here)}
     ):
         if memo := read_memo(here, server):
+            from rollyard.store import bundles  # an image that only hosts lacks its packages
+
             log.info("Using %s, the version last deployed from this folder", memo.version)
             if edited := bundles.newer_than(here, here / MEMO):
                 log.warning("%s has been edited since then: `rollyard deploy` first, to use that", edited)
