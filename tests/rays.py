@@ -84,6 +84,7 @@ class Namespace:
         ]
         quiet = {"RAY_TMPDIR": str(self.folder), "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
         quiet |= {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1", "RAY_AUTH_TOKEN": self._token}
+        quiet["RAY_worker_niceness"] = "0"  # at Ray's 15, the tests that run beside these would starve them
         return subprocess.Popen(
             [*map(str, enter), *map(str, command)], env=os.environ | quiet | dict(variables), **options
         )
