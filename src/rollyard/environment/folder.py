@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from rollyard.textfiles import read_toml
 
 MANIFEST = "environment.toml"
 
-_imported: list[Path] = []
+_imported: set[str] = set()
 
 
 def checked_name(name: str) -> str:
@@ -119,15 +120,13 @@ def import_from(folder: Path) -> None:
     Every environment calls its module `environment`, and many have a `helpers`, so what earlier folders brought in
     must leave the module cache. Their objects live on.
     """
+    _imported.add(str(folder).rstrip(os.sep) + os.sep)
+    homes = tuple(_imported)
     for name, module in list(sys.modules.items()):
         top, file = name.partition(".")[0], vars(module).get("__file__") if inspect.ismodule(module) else None
-        homes = [*_imported, folder]
-        if (
-            file
-            and top != "rollyard"
-            and any(file.startswith((f"{home / top}.py", f"{home / top / '_'}"[:-1])) for home in homes)
-        ):
+        if not file or top == "rollyard" or not file.startswith(homes):
+            continue
+        if any(file.startswith((f"{home}{top}.py", f"{home}{top}{os.sep}")) for home in homes):
             del sys.modules[name]
-    _imported.append(folder)
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     importlib.invalidate_caches()
