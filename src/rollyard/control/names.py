@@ -30,9 +30,13 @@ def as_version(text: str) -> VersionName | None:
     return VersionName(found[1], found[2], int(found[3]) if found[3] else None) if found else None
 
 
-def version_name(text: str) -> VersionName:
+def with_project(text: str) -> str:
     """A name alone means one in the default project."""
-    if found := as_version(text if "/" in text else f"{DEFAULT_PROJECT}/{text}"):
+    return text if "/" in text else f"{DEFAULT_PROJECT}/{text}"
+
+
+def version_name(text: str) -> VersionName:
+    if found := as_version(with_project(text)):
         return found
     raise InputError(f'"{text}" does not name a deployed environment: write project/name, or project/name@3')
 

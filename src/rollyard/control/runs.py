@@ -14,7 +14,7 @@ from pydantic import Field
 
 from rollyard.config import IN_MEMORY, Cluster, Settings
 from rollyard.control import run_index, supervision
-from rollyard.control.names import DEFAULT_PROJECT
+from rollyard.control.names import with_project
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, page, threaded
 from rollyard.errors import Conflict, InputError, RollyardError
 from rollyard.home import made_home
@@ -77,7 +77,7 @@ def list_runs(
     ]
     rules += [runs.c.number < cursor] if cursor else []
     if env:
-        env = env if "/" in env or env == IN_MEMORY else f"{DEFAULT_PROJECT}/{env}"
+        env = env if env == IN_MEMORY else with_project(env)
         is_it = sa.or_(run_envs.c.env == env, run_envs.c.env.startswith(f"{env}@", autoescape=True))
         rules.append(runs.c.id.in_(sa.select(run_envs.c.run).where(is_it)))
     with transaction() as database:
