@@ -7,8 +7,7 @@ demo: .venv/.base
 	$(BIN)/rollyard train examples/calculator
 
 test: setup
-	$(BIN)/pytest -m "not real_model and not long" --numprocesses 3 --dist loadfile --no-loadscope-reorder
-	$(BIN)/pytest -m real_model
+	$(BIN)/pytest -m "not long" --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-fast: setup
 	$(BIN)/pytest -m "not slow and not real_model and not long" --numprocesses 2 --dist loadfile

@@ -20,6 +20,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ign
 settings.register_profile("rollyard", deadline=None, derandomize=True, database=None)
 settings.load_profile("rollyard")
 
+LONGEST_FILES = {"test_examples.py", "test_ray.py"}
+
+
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that no worker is left running one alone at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
 
 @pytest.fixture(scope="session")
 def venvs(tmp_path_factory):
@@ -65,7 +72,7 @@ def server(tmp_path, venvs, monkeypatch):
 @pytest.fixture(autouse=True)
 def home(request, tmp_path, monkeypatch):
     monkeypatch.setenv("ROLLYARD_HOME", str(tmp_path / "home"))
-    if not {"real_model", "long"} & {mark.name for mark in request.node.iter_markers()}:
+    if not request.node.get_closest_marker("long"):
         monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as above, for the processes that a test starts
     for name in ("OPENAI_API_KEY", "ROLLYARD_URL", "ROLLYARD_TOKEN", "ROLLYARD_DATABASE_URL", "WANDB_API_KEY"):
         monkeypatch.delenv(name, raising=False)
