@@ -18,7 +18,8 @@ from rollyard.env.rewards import Reward, compute_reward
 from rollyard.env.sandbox.routing import BROKER
 from rollyard.env.sandbox.sandbox import Sandbox
 from rollyard.env.tasks import Task, Tasks, prompt_messages
-from rollyard.env.tools.executor import ToolExecutor, as_text
+from rollyard.env.text import as_text
+from rollyard.env.tools.executor import ToolExecutor
 from rollyard.env.tools.functions import name_of
 from rollyard.env.tools.interface import ToolContext
 from rollyard.env.tools.toolbox import Toolbox

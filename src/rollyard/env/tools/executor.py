@@ -1,6 +1,5 @@
 """Running the tool calls of a turn. A mistake by the model comes back to it as a one-line error."""
 
-import json
 import logging
 import math
 from collections import Counter, defaultdict
@@ -10,10 +9,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
-import pydantic_core
 
 from rollyard.base.concurrency import gather
 from rollyard.chat.tool_calls import InvalidCall, parse_arguments
+from rollyard.env.text import as_text
 from rollyard.env.tools.interface import ToolContext, ToolFailure, ToolFunction
 from rollyard.env.tools.toolbox import Toolbox
 from rollyard.errors import InputError, Unavailable, one_line, with_author_frames
@@ -128,25 +127,12 @@ class ToolExecutor:
             return _error_result(name, arguments, one_line(error), anyio.current_time() - started)
 
 
-def as_text(value: Any) -> str:
-    """A value as the model sees it: a string as it is, and anything else as JSON."""
-    if isinstance(value, str):
-        return value
-    return json.dumps(pydantic_core.to_jsonable_python(value, fallback=_json_fallback), ensure_ascii=False)
-
-
 def shorten(text: str, max_chars: int) -> str:
     """Fit text in `max_chars` by replacing its middle with a notice. A long output often has its error at the end."""
     if len(text) <= max_chars:
         return text
     kept = (max_chars - _CUT_NOTICE_CHARS) // 2
     return f"{text[:kept]} [... {len(text) - 2 * kept} characters cut ...] {text[-kept:]}"
-
-
-def _json_fallback(value: Any) -> Any:
-    """Convert a value that JSON has no form for: a NumPy value with `tolist`, and anything else to a string."""
-    convert = getattr(value, "tolist", value.__str__)
-    return convert()
 
 
 def _to_result(function: ToolFunction, arguments: dict[str, Any], value: Any, started: float) -> ToolResult:

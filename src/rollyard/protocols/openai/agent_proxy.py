@@ -23,7 +23,8 @@ from rollyard.base.concurrency import call
 from rollyard.chat.messages import common_prefix_length, fingerprint
 from rollyard.chat.tool_calls import InvalidCall, arguments_or_empty, parse_arguments
 from rollyard.env.session import LocalSession, LocalTaskSet
-from rollyard.env.tools.executor import UNKNOWN_TOOL, as_text
+from rollyard.env.text import as_text
+from rollyard.env.tools.executor import UNKNOWN_TOOL
 from rollyard.errors import Unavailable, with_author_frames
 from rollyard.protocols.openai.app import build_app
 from rollyard.protocols.openai.requests import ApiError, ChatRequest
