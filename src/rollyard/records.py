@@ -199,6 +199,10 @@ class PolicyRequest:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool: str | None = None
     """The name of the tool that the reply must call, if the request requires a particular one."""
+    continues: bool = False
+    """Whether the last message is the start of the reply (a prefill). The reply that is returned includes it."""
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, which override the run's own."""
 
 
 @dataclass(frozen=True)
@@ -222,6 +226,8 @@ class InitialObservation:
     """The number of leading messages that are the system prompt and the few-shot examples."""
     ask: PolicyRequest | None = None
     """An agent's first request. Without one, the policy replies to `messages`."""
+    done: bool = False
+    """Whether the world ended the episode in its reset, so that the policy gets no turn."""
 
 
 @dataclass(frozen=True)
