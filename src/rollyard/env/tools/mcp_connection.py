@@ -16,6 +16,7 @@ from mcp import Client, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
+from rollyard.env.tools.mcp_http import answers_request, is_unreadable_response, status_failure
 from rollyard.errors import Unavailable, one_line
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ _MAX_TOOL_PAGES = 1000
 _HEALTH_CHECK_SECONDS = 5
 _CONNECT_TIMEOUT_SECONDS = 10
 _STDERR_TAIL_BYTES = 2000
+_MAX_EVENT_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -50,17 +52,25 @@ class McpConnection:
     """
 
     def __init__(
-        self, address: McpAddress, timeout: float, start_semaphore: anyio.Semaphore, dir_placeholder: str | None = None
+        self,
+        address: McpAddress,
+        timeout: float,
+        start_semaphore: anyio.Semaphore,
+        on_tools_changed: Callable[[], None],
+        dir_placeholder: str | None = None,
     ) -> None:
         """Start connecting, for at most `timeout` seconds once `start_semaphore` is acquired.
 
         With a `dir_placeholder`, the server gets a new folder, whose path replaces that text in the command.
         """
         self._address = address
+        self._on_tools_changed = on_tools_changed
         self._dir_placeholder = dir_placeholder
         self.folder = Path(tempfile.mkdtemp(prefix="rollyard-mcp-")).resolve() if dir_placeholder else None
         self.failure: str | None = None
         """Why the connection is unusable, or None. The first reason is kept."""
+        self._handshake_failure: str | None = None
+        """The error status of the latest request while connecting. The SDK may follow one with an older handshake."""
         self._client: Client | None = None
         self._connect_finished = anyio.Event()
         self._lifetime = anyio.CancelScope()
@@ -74,14 +84,18 @@ class McpConnection:
         return self._client
 
     async def list_tools(self) -> list[types.Tool]:
-        tools: list[types.Tool] = []
+        """The tools of every page, each once. The listing ends where a page has no cursor, or only repeats others."""
+        tools: dict[str, types.Tool] = {}
+        cursors: set[str] = set()
         cursor = None
         for _ in range(_MAX_TOOL_PAGES):
             page = await self._list_tools_page(cursor)
-            tools += page.tools
+            is_repeat = page.next_cursor in cursors and all(tool.name in tools for tool in page.tools)
+            tools.update((tool.name, tool) for tool in page.tools)
             cursor = page.next_cursor
-            if not cursor:
-                return tools
+            if cursor is None or is_repeat:
+                return list(tools.values())
+            cursors.add(cursor)
         raise Unavailable(f"the MCP server ({self._address}) lists tools without end")
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
@@ -90,7 +104,7 @@ class McpConnection:
     async def check_health(self) -> None:
         """Tell a hung server from a slow call: raise `Unavailable` if a cheap request gets no answer."""
         with anyio.move_on_after(_HEALTH_CHECK_SECONDS) as deadline, suppress(MCPError):
-            await self._request(lambda client: client.list_tools(cache_mode="refresh"))
+            await self._request(lambda client: client.list_tools())
         if deadline.cancelled_caught:
             self.failure = self.failure or "has stopped answering"
         await self.ready()
@@ -104,7 +118,12 @@ class McpConnection:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     async def _list_tools_page(self, cursor: str | None) -> types.ListToolsResult:
-        return await self._request(lambda client: client.list_tools(cursor=cursor))
+        try:
+            return await self._request(lambda client: client.list_tools(cursor=cursor))
+        except MCPError:
+            if cursor == "":  # a valid cursor, but some servers mean by it that there are no more pages
+                return types.ListToolsResult(tools=[])
+            raise
 
     async def _request(self, request: Callable[[Client], Awaitable[T]]) -> T:
         """Send a request. An error that the server answers with raises `MCPError`; any other fails the connection."""
@@ -113,7 +132,7 @@ class McpConnection:
             return await request(client)
         except Exception as error:
             is_lost = isinstance(error, ConnectionClosedError | SessionNotFoundError) or self.failure
-            if isinstance(error, MCPError) and not is_lost:
+            if isinstance(error, MCPError) and not (is_lost or is_unreadable_response(error)):
                 raise
             self.failure = self.failure or f"failed: {one_line(error)}"
             raise Unavailable(f"the MCP server ({self._address}) {self.failure}") from None
@@ -126,7 +145,12 @@ class McpConnection:
                     deadline = stack.enter_context(anyio.CancelScope())
                     async with start_semaphore:  # servers that all start at once would all be slow
                         deadline.deadline = anyio.current_time() + timeout
-                        client = Client(self._transport(stderr), validate_tool_results=False)
+                        client = Client(
+                            self._transport(stderr),
+                            validate_tool_results=False,
+                            message_handler=self._on_message,
+                            cache=None,
+                        )
                         self._client = await stack.enter_async_context(client)
                         deadline.deadline = float("inf")
                     self._connect_finished.set()
@@ -135,14 +159,23 @@ class McpConnection:
             except Exception as error:
                 while isinstance(error, ExceptionGroup):
                     error = error.exceptions[0]
-                self.failure = self.failure or f"failed: {one_line(error)}{_stderr_tail(stderr)}"
+                cause = self._handshake_failure or f"failed: {one_line(error)}{_stderr_tail(stderr)}"
+                self.failure = self.failure or cause
         self._connect_finished.set()
 
     async def _check_http_status(self, response: httpx2.Response) -> None:
-        """Fail the connection on an auth, timeout, rate limit or server error. The SDK would blame the tool."""
-        is_failure = response.status_code in (401, 403, 408, 429) or response.is_server_error
-        if is_failure and self._client and response.request.method == "POST":
-            self.failure = self.failure or f"answered {response.status_code}"
+        """Fail the connection on an error status that no arguments caused. The SDK would blame the tool."""
+        if not await answers_request(response):
+            return
+        failure = await status_failure(response)
+        if self._client:
+            self.failure = self.failure or failure
+        else:
+            self._handshake_failure = failure
+
+    async def _on_message(self, message: types.ServerNotification | Exception) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._on_tools_changed()
 
     @asynccontextmanager
     async def _transport(self, stderr: IO[str]) -> AsyncIterator[Any]:
@@ -157,7 +190,9 @@ class McpConnection:
                 httpx2.AsyncClient(
                     headers=headers, event_hooks={"response": [self._check_http_status]}, **options
                 ) as http,
-                streamable_http_client(address.url, http_client=http, keep_open_on_network_error=True) as streams,
+                streamable_http_client(
+                    address.url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
+                ) as streams,
             ):
                 yield streams
         else:

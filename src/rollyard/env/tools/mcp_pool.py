@@ -1,11 +1,11 @@
 """An MCP server's tools as a `Toolset`, backed by one server that all episodes share, or by one per episode."""
 
-import json
+import logging
 import os
 import re
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import anyio
@@ -17,7 +17,10 @@ from rollyard.chat.tool_calls import InvalidCall
 from rollyard.env.tools.interface import ToolContext, ToolFunction, Toolset
 from rollyard.env.tools.mcp import DIR_PLACEHOLDER, MCP
 from rollyard.env.tools.mcp_connection import McpAddress, McpConnection
+from rollyard.env.tools.mcp_content import result_text
 from rollyard.errors import InputError, read_secret, suggest
+
+log = logging.getLogger(__name__)
 
 _SPARE_SERVERS = 4
 _MAX_SERVERS = 64
@@ -76,7 +79,13 @@ async def open_toolset(spec: MCP, timeout: float) -> Toolset:
     token = spec.token_env and read_secret(spec.token_env, "the MCP server's token")
     address = McpAddress(spec.command, spec.cwd, spec.env, spec.url, token)
     start_semaphore = anyio.Semaphore(os.cpu_count() or 1)
-    connect = partial(McpConnection, address, timeout, start_semaphore, DIR_PLACEHOLDER if spec.per_episode else None)
+
+    @cache  # so that it warns once
+    def warn_of_changed_tools() -> None:
+        log.warning("An MCP server has changed its tools. The model keeps those that it listed at the start")
+
+    dir_placeholder = DIR_PLACEHOLDER if spec.per_episode else None
+    connect = partial(McpConnection, address, timeout, start_semaphore, warn_of_changed_tools, dir_placeholder)
     pool = _PerEpisodeServers(connect, spec) if spec.per_episode else _SharedServer(connect)
 
     async def prepare(context: ToolContext) -> None:
@@ -104,7 +113,12 @@ async def open_toolset(spec: MCP, timeout: float) -> Toolset:
         )
 
     try:
-        await pool.connection.ready()
+        client = await pool.connection.ready()
+        if client.instructions:
+            log.info(
+                "An MCP server has instructions, which the model sees only if you put them in system_prompt:\n%s",
+                client.instructions,
+            )
         tools = {tool.name: tool for tool in await guarded("listing its tools", timeout, pool.connection.list_tools)}
         wanted = list(tools) if spec.tools is None else spec.tools
         if unknown := [name for name in wanted if name not in tools]:
@@ -120,20 +134,9 @@ async def _call_tool(connection: McpConnection, name: str, arguments: dict[str, 
         result = await connection.call_tool(name, arguments)
     except MCPError as error:
         raise InvalidCall(str(error)) from None
-    text = "\n".join(map(_block_text, result.content))
-    if not text and result.structured_content is not None:
-        text = json.dumps(result.structured_content, ensure_ascii=False)
+    text = result_text([block.model_dump(mode="json") for block in result.content], result.structured_content)
     if connection.folder:  # a random path would keep a group's episodes from sharing prefixes, or being reproducible
         text = text.replace(str(connection.folder), ".")
     if result.is_error:
         raise InvalidCall(text.removeprefix("Error: ") or "the tool failed")
     return text
-
-
-def _block_text(block: Any) -> str:
-    """A content block as text. The model reads only text, so any other block becomes its URI or type in brackets."""
-    block = getattr(block, "resource", block)
-    if hasattr(block, "text"):
-        return str(block.text)
-    label = getattr(block, "uri", None) or block.type
-    return f"[{label}]"
