@@ -15,6 +15,7 @@ import anyio
 from rollyard.records import EpisodeRecord, Group
 from rollyard.rl.rollout.episode import GroupSpec, RolloutRunner, TaskListT
 from rollyard.rl.rollout.groups import MAX_CONCURRENT_EPISODES, play_groups
+from rollyard.rl.rollout.same_world import SameWorldCheck
 
 
 @dataclass(eq=False)
@@ -69,6 +70,7 @@ class RolloutBuffer:
         """The groups that are playing or have finished, by number."""
         self._slow_tasks: set[tuple[str, int]] = set()
         """The environment's name and the index of each task that has had a stale group."""
+        self._same_world_check = SameWorldCheck()
 
         self._episode_slots = anyio.Semaphore(MAX_CONCURRENT_EPISODES * workers)
         self._background: set[asyncio.Task[None]] = set()
@@ -189,6 +191,7 @@ class RolloutBuffer:
                 [rollout.group] = await play_groups(
                     self._runner, [rollout.spec], self._group_size, self._on_episode, self._episode_slots
                 )
+                self._same_world_check.observe(rollout.group)
         except Exception as error:
             self._failure = self._failure or error
         self._rollout_ended.set()

@@ -1,0 +1,57 @@
+"""Noticing a group whose episodes did not face the same world, so that comparing their rewards means little."""
+
+import logging
+from itertools import combinations, takewhile
+
+from rollyard.env.environment import WORLD_REWARD
+from rollyard.records import EpisodeRecord, Group
+
+log = logging.getLogger(__name__)
+
+_EXCERPT_CHARS = 80
+
+
+class SameWorldCheck:
+    """Warns, once for each environment, of a group whose episodes got different messages after the same replies."""
+
+    def __init__(self) -> None:
+        self._reported: set[str] = set()
+
+    def observe(self, group: Group) -> None:
+        scored = [episode for episode in group if episode.reward is not None]
+        if not scored or scored[0].env in self._reported:
+            return
+        for one, other in combinations(scored, 2):
+            if texts := _first_difference(one, other):
+                self._reported.add(one.env)
+                log.warning(
+                    "In %s, two episodes of task %d had the same seed but faced different worlds, and their rewards "
+                    "are compared: one was shown %r, and the other %r. Take random numbers from episode.rng. For an "
+                    'OpenEnv server that ignores the seed, name the question in the task\'s "reset" field',
+                    one.env,
+                    one.task,
+                    *_excerpts(*texts),
+                )
+                return
+
+
+def _first_difference(one: EpisodeRecord, other: EpisodeRecord) -> tuple[str, str] | None:
+    """The texts at which the environment made two episodes differ, or None if it did not before the policy did.
+
+    Past the first reply it looks only where steps give rewards: other tools' results may vary without harm.
+    """
+    start = one.preamble_length
+    for message, other_message in zip(one.messages[start:], other.messages[start:], strict=False):
+        if "assistant" in (message["role"], other_message["role"]):
+            if message != other_message or WORLD_REWARD not in one.grades:
+                return None
+        elif message["content"] != other_message["content"]:
+            return message["content"], other_message["content"]
+    return None
+
+
+def _excerpts(one: str, other: str) -> list[str]:
+    """The part of each text around the first character at which they differ."""
+    common = list(takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+    start = max(0, len(common) - _EXCERPT_CHARS // 2)
+    return [text[start : start + _EXCERPT_CHARS] for text in (one, other)]
