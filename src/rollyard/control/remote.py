@@ -9,11 +9,10 @@ from typing import Any
 from urllib.parse import quote
 
 import httpx
-import tenacity
 from pydantic import TypeAdapter
 
 from rollyard.base.http_client import checked_url, retry_after
-from rollyard.base.retrying import TransientError, retry
+from rollyard.base.retrying import Backoff, TransientError, retry
 from rollyard.control.operation import Operation, P, T
 from rollyard.errors import BY_CODE, InputError, RollyardError, Unauthorized, Unavailable, one_line
 
@@ -21,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _MAX_RETRY_SECONDS = 300
 """How long to keep retrying a server that has answered before."""
-_BACKOFF = tenacity.wait_random_exponential(multiplier=0.2, min=0.05, max=4.5)
+_BACKOFF = Backoff(0.15, 3)
 _CONNECT_TIMEOUT_SECONDS = 10
 _REQUEST_TIMEOUT_SECONDS = 90
 _POST_TIMEOUT_SECONDS = 3600
