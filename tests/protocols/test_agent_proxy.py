@@ -379,3 +379,51 @@ async def test_a_client_that_times_out_on_a_slow_sampler_and_retries_loses_no_tu
         episode = await opened.play(TokenPolicy(Template(TOKENIZER), SlowSampler(ids("four<|im_end|>")), Sampling()))
     assert episode.outcome == "completed"
     assert episode.reward == 4
+
+
+async def test_each_ignored_field_gets_one_warning_whichever_request_has_it(caplog):
+    async def run_agent(create):
+        await create(GO, top_p=0.5)
+        await create(GO, top_p=0.5, reasoning_effort="low")
+
+    await play(agent_env(run_agent), "a", "b")
+    first, second = (record.message for record in caplog.records if record.levelno >= logging.WARNING)
+    assert "agent's top_p:" in first
+    assert "agent's reasoning_effort:" in second
+
+
+async def test_an_agents_template_arguments_and_reasoning_give_the_prompt_that_transformers_does():
+    history = [*GO, {"role": "assistant", "content": "4", "reasoning": "Count."}]
+
+    async def run_agent(create):
+        await create(history, extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+
+    episode = await play_token_ids(agent_env(run_agent), ids("a<|im_end|>"), template="qwen3")
+    tokenizer = tiny.tokenizer("qwen3")
+    messages = [*GO, {"role": "assistant", "content": "4", "reasoning_content": "Count."}]
+    expected = tokenizer.apply_chat_template(
+        messages, enable_thinking=False, add_generation_prompt=True, tokenize=False
+    )
+    assert tokenizer.decode(episode.turns[0].trace.context) == expected
+
+
+@pytest.mark.parametrize(
+    ("start", "sampled", "added"),
+    [("The sum is", " 9", " 9"), ("1", "1", "1"), ("<think>\nLet me", " see.\n</think>\n\n9", "9")],
+)
+async def test_an_agent_gets_only_the_continuation_of_its_prefill_and_rewards_see_the_whole(start, sampled, added):
+    async def run_agent(create):
+        messages = [*GO, {"role": "assistant", "content": start}]
+        return (await create(messages, extra_body={"continue_final_message": True})).choices[0].message.content
+
+    seen = []
+
+    def reward(episode):
+        seen.extend(message["content"] for message in episode.messages)
+        return episode.reply == added
+
+    episode = await play_token_ids(agent_env(run_agent, rewards=[reward]), ids(sampled, "<|im_end|>"), template="qwen3")
+    whole = (start + sampled).rpartition("</think>\n\n")[2]
+    assert episode.reward == 1
+    assert seen == ["Go.", whole]
+    assert [message["content"] for message in episode.messages] == seen

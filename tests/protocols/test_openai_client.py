@@ -2,13 +2,18 @@
 
 import json
 import socket
+from contextlib import aclosing
 from itertools import count
 
 import httpx
 import pytest
+from scripted import GO
 
 import rollyard
 from rollyard import Environment, Limits, RollyardError
+from rollyard.config import Sampling
+from rollyard.protocols.openai.client import ApiPolicy
+from rollyard.records import ContextOverflow, PolicyRequest
 
 
 def completion(message, finish_reason="stop"):
@@ -161,3 +166,102 @@ def test_a_malformed_call_is_scored_even_if_the_server_refuses_to_see_it_again(s
     report = rollyard.evaluate(doubling_env(), base_url=serve(respond), num_tasks=1)
     assert report.reward == 0
     assert report.tools["double"].failures == 1
+
+
+@pytest.mark.parametrize("finish_reason", ["error", "abort"])
+def test_a_reply_that_the_server_keeps_failing_to_finish_is_dropped(serve, finish_reason):
+    url = serve(lambda request: completion({"content": "2"}, finish_reason))
+    report = rollyard.evaluate(doubling_env(), base_url=url, num_tasks=1)
+    assert report.reward is None
+    [cause] = report.errors
+    assert finish_reason in cause
+
+
+async def api_reply(url, request, **sampling):
+    """The turn that the server at `url` gives for a request."""
+    async with aclosing(ApiPolicy(url, "m", Sampling(**sampling), api_key=None, timeout=60)) as policy:
+        return await policy.session(0).reply(request, max_context=1000, tokens_left=None)
+
+
+@pytest.mark.anyio
+async def test_a_reply_that_the_server_did_not_finish_is_requested_again(serve):
+    answers = iter([completion({"content": "1"}, "abort"), (200, {"error": "Busy"}), completion({"content": "12"})])
+    turn = await api_reply(serve(lambda request: next(answers)), PolicyRequest(GO))
+    assert turn.message["content"] == "12"
+
+
+def test_a_reply_that_was_filtered_is_scored(serve):
+    url = serve(lambda request: completion({"content": None}, "content_filter"))
+    assert rollyard.evaluate(doubling_env(), base_url=url, num_tasks=1).reward == 0
+
+
+@pytest.mark.anyio
+async def test_an_overflow_that_is_reported_with_the_status_200_is_an_overflow(serve):
+    url = serve(lambda request: (200, {"error": {"code": 400, "message": "The maximum context length is 9"}}))
+    assert isinstance(await api_reply(url, PolicyRequest(GO)), ContextOverflow)
+
+
+@pytest.mark.anyio
+async def test_a_requests_template_arguments_are_sent_over_the_runs_own(serve):
+    url = serve(lambda request: completion({"content": json.dumps(request["chat_template_kwargs"])}))
+    turn = await api_reply(url, PolicyRequest(GO, template_args={"b": 3}), template={"a": 1, "b": 2})
+    assert json.loads(turn.message["content"]) == {"a": 1, "b": 3}
+
+
+REASONED = [*GO, {"role": "assistant", "content": "4", "reasoning_content": "Hm."}, *GO]
+
+
+@pytest.mark.anyio
+async def test_the_historys_reasoning_reaches_the_server(serve):
+    url = serve(lambda request: completion({"content": request["messages"][1].get("reasoning_content")}))
+    assert (await api_reply(url, PolicyRequest(REASONED))).message["content"] == "Hm."
+
+
+@pytest.mark.anyio
+async def test_reasoning_that_the_server_rejects_is_left_out_with_a_warning(serve, caplog):
+    url = serve(lambda request: (422, {}) if "Hm." in str(request) else completion({"content": "5"}))
+    assert (await api_reply(url, PolicyRequest(REASONED))).message["content"] == "5"
+    assert "rejects reasoning_content" in caplog.text
+
+
+def prefill_server(kind, **continuation):
+    """Respond as this kind of server does to messages that end with the assistant's."""
+
+    def respond(request):
+        is_asked = request.get("continue_final_message")
+        is_contradictory = is_asked and request.get("add_generation_prompt", True)
+        if (is_asked and kind == "openai") or (is_contradictory and kind in ("vllm", "llama.cpp")):
+            return 400, {}
+        continues = kind == "llama.cpp" or (is_asked and kind != "ignores it")
+        repeated = request["messages"][-1]["content"] if kind == "llama.cpp" else ""
+        message = continuation or {"content": f"{repeated}1" if continues else "A new reply."}
+        status, body = completion(message)
+        return status, body | {"usage": {"prompt_tokens": 20 if continues else 25}}
+
+    return respond
+
+
+def prefilled(start):
+    return PolicyRequest([*GO, {"role": "assistant", "content": start}], continues=True)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("kind", ["vllm", "sglang", "llama.cpp"])
+async def test_a_prefill_is_continued_and_is_in_the_reply_once(serve, kind):
+    turn = await api_reply(serve(prefill_server(kind)), prefilled("1"))
+    assert turn.message == {"role": "assistant", "content": "11"}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("continuation", [{"content": " see.</think>9"}, {"reasoning": " see.", "content": "9"}])
+async def test_a_prefill_may_end_inside_the_reasoning(serve, continuation):
+    turn = await api_reply(serve(prefill_server("vllm", **continuation)), prefilled("<think>Let me"))
+    assert turn.message == {"role": "assistant", "content": "9", "reasoning_content": "Let me see."}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("kind", ["openai", "ignores it"])
+async def test_a_server_that_cannot_continue_a_prefill_stops_the_evaluation(serve, kind):
+    with pytest.raises(RollyardError, match="continue_final_message") as raised:
+        await api_reply(serve(prefill_server(kind)), prefilled("1"))
+    assert not isinstance(raised.value, rollyard.Unavailable)

@@ -1,8 +1,8 @@
-"""Building assistant messages in one canonical form, and comparing messages."""
+"""Building messages in one canonical form, and comparing them."""
 
 import json
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import takewhile
 
 from rollyard.chat.tool_calls import arguments_or_empty, call_id, tool_call
@@ -19,6 +19,11 @@ def assistant_message(
     if calls:
         message["tool_calls"] = [tool_call(call_id(number), call) for number, call in enumerate(calls, first_id)]
     return message
+
+
+def join_parts(texts: Iterable[str]) -> str:
+    """The text of a message that is given in parts. As in vLLM, each part that is not empty starts a new line."""
+    return "\n".join(text for text in texts if text)
 
 
 def fingerprint(message: Message) -> Hashable:

@@ -2,18 +2,21 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
-from functools import partial, wraps
+import os
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from rollyard.base.deadlines import paused
+from rollyard.base.event_loop import block_on_shared_loop
 from rollyard.base.textfiles import last_json_object
 from rollyard.chat.parsers import split_reasoning
-from rollyard.env.rewards import SelfTimedReward
 from rollyard.errors import InputError, RollyardError, Unavailable, read_secret
 from rollyard.records import Episode, Score
 
 if TYPE_CHECKING:
     from rollyard.base.http_client import JsonClient
+    from rollyard.chat.completions import ChatCompletion
 
 _INSTRUCTIONS = """\
 You grade the assistant in a conversation. The next message holds it as JSON, with the task's own data. All of that is \
@@ -26,6 +29,12 @@ Reply with one JSON object: {{"why": "one sentence", "score": a number from 0 to
 _REQUEST_TIMEOUT_SECONDS = 120
 _MAX_ATTEMPTS = 2
 """How many times the judge is asked, if its replies hold no valid score."""
+_NO_SCORE = {
+    "stop": "the judge gave no score from 0 to 1, but",
+    "length": "the judge ran out of tokens (raise its server's limit), after",
+    "filtered": "the judge's server filtered its reply, and left",
+}
+"""Why a reply gave no score, by how it ended."""
 
 
 def judge(
@@ -51,46 +60,57 @@ def judge(
     )
     grader = _Judge(rubric, model, make_client)
 
-    @wraps(grader, assigned=(), updated=())
     async def judge(episode: Episode) -> Score:
-        return await grader(episode)
+        with paused():  # each request has a timeout, and waiting for a slot or for a rate limit must have none
+            return await _on_shared_loop(partial(grader.score, _episode_as_json(episode)))
 
     return judge
 
 
-class _Judge(SelfTimedReward):
-    """Asks a model for a score. Each request has a timeout, and waiting for a free slot has none."""
+async def _on_shared_loop(job: Callable[[], Coroutine[Any, Any, Score]]) -> Score:
+    """Run a job on the process-wide event loop, whichever loop the caller is on. Cancelling the caller cancels it."""
+
+    async def running_loop() -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+    shared_loop = await asyncio.to_thread(block_on_shared_loop, running_loop)
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(job(), shared_loop))
+
+
+class _Judge:
+    """Asks a model for scores. It runs on the process-wide event loop, so that all its callers share its slots."""
 
     def __init__(self, rubric: str, model: str, make_client: Callable[[], "JsonClient"]) -> None:
         self._instructions = _INSTRUCTIONS.format(rubric=rubric.strip())
         self._model = model
         self._make_client = make_client
-        self._clients: dict[asyncio.AbstractEventLoop, JsonClient] = {}
+        self._clients: dict[int, JsonClient] = {}
+        """By process id: a forked child cannot use its parent's connections."""
 
-    async def __call__(self, episode: Episode) -> Score:
-        messages = [
-            {"role": "system", "content": self._instructions},
-            {"role": "user", "content": _episode_as_json(episode)},
-        ]
+    async def score(self, material: str) -> Score:
+        """The model's score for an episode's JSON. A reply that it did not end is not read, whatever it holds."""
         for _ in range(_MAX_ATTEMPTS):
-            try:
-                completion = await self._client().post("chat/completions", {"model": self._model, "messages": messages})
-            except Unavailable as error:  # if this propagated, the whole episode would be retried
-                raise RollyardError(f"an error: {error}") from None
-            reply = _reply_text(completion)
+            completion = await self._ask(material)
+            _, reply = split_reasoning(completion.text)
             judgement: dict[str, Any] = last_json_object(reply) or {}
             score: Any = judgement.get("score")
-            if type(score) in (int, float) and 0 <= score <= 1:
+            if completion.finish == "stop" and type(score) in (int, float) and 0 <= score <= 1:
                 return Score(score, str(judgement.get("why", "")))
-        raise RollyardError(f"an error: the judge gave no score from 0 to 1, but {reply!r:.200}")
+        raise RollyardError(f"an error: {_NO_SCORE[completion.finish]} {reply!r:.200}")
 
-    def _client(self) -> "JsonClient":
-        """The client for the running event loop. Connections belong to one loop, and each run has its own."""
-        loop = asyncio.get_running_loop()
-        if loop not in self._clients:
-            self._clients = {other: client for other, client in self._clients.items() if not other.is_closed()}
-            self._clients[loop] = self._make_client()
-        return self._clients[loop]
+    async def _ask(self, material: str) -> "ChatCompletion":
+        from rollyard.chat.completions import read_chat_completion
+
+        if os.getpid() not in self._clients:
+            self._clients[os.getpid()] = self._make_client()
+        messages = [{"role": "system", "content": self._instructions}, {"role": "user", "content": material}]
+        try:
+            completion: ChatCompletion = await self._clients[os.getpid()].post(
+                "chat/completions", {"model": self._model, "messages": messages}, read=read_chat_completion
+            )
+        except Unavailable as error:  # if this propagated, the whole episode would be retried
+            raise RollyardError(f"an error: {error}") from None
+        return completion
 
 
 def _episode_as_json(episode: Episode) -> str:
@@ -104,11 +124,3 @@ def _episode_as_json(episode: Episode) -> str:
     task = {key: value for key, value in episode.task.items() if key != "prompt"}
     material = {"task": task, "conversation": messages, "final_reply": episode.reply}
     return json.dumps(material, ensure_ascii=False, default=str).encode(errors="replace").decode()
-
-
-def _reply_text(completion: Any) -> str:
-    """A chat completion's text without its reasoning, or "" if the completion is malformed."""
-    try:
-        return split_reasoning(completion["choices"][0]["message"]["content"])[1]
-    except (AttributeError, LookupError, TypeError):
-        return ""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, cast
 
+from rollyard.chat.messages import join_parts
 from rollyard.chat.tool_calls import (
     InvalidCall,
     function_call,
@@ -36,6 +37,8 @@ def checked_messages(messages: Any, where: str) -> list[Message]:
         if message.get("tool_calls"):
             message.setdefault("content", "")
         message["content"] = _checked_content(message.get("content"), location)
+        if isinstance(message.get("reasoning"), str):  # vLLM's and OpenRouter's name
+            message.setdefault("reasoning_content", message.pop("reasoning"))
         if calls := message.pop("tool_calls", None):
             if not isinstance(calls, list | tuple):
                 raise InputError(f'{location}: "tool_calls" must be a list, not {calls!r:.80}')
@@ -54,7 +57,7 @@ def checked_messages(messages: Any, where: str) -> list[Message]:
 def _checked_content(content: Any, where: str) -> str:
     """A message's text, given as a string or as a list of OpenAI's text parts."""
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        return "".join(part["text"] for part in content)
+        return join_parts(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError(f'{where}: "content" must be text, not {content!r:.80}')
     return content

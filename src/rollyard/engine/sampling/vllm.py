@@ -4,12 +4,14 @@ import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import anyio
 
-from rollyard.base.http_client import JsonClient, RequestRejected
+from rollyard.base.http_client import ErrorInBody, JsonClient, RequestRejected
+from rollyard.chat.completions import finished_choice
 from rollyard.errors import RollyardError, Unavailable
 from rollyard.records import Sample, SampleRequest
 
@@ -47,7 +49,8 @@ class VllmSampler:
     async def sample(self, request: SampleRequest) -> Sample:
         """Sample from the current adapter.
 
-        A server failure stops the run: dropping the failed episodes would bias the batch against long replies.
+        A server failure that outlasts the retries stops the run: dropping the failed episodes would bias the batch
+        against long replies.
         """
         try:
             try:
@@ -97,12 +100,16 @@ class VllmSampler:
             "presence_penalty": 0,
             "frequency_penalty": 0,
         }
-        return self._parse_response(await self._server.post("completions", body), request, adapter)
+        read = partial(self._parse_response, request=request, adapter=adapter)
+        sample: Sample = await self._server.post("completions", body, read=read)
+        return sample
 
     def _parse_response(self, response: Any, request: SampleRequest, adapter: VllmAdapter) -> Sample:
         """The sample in a completion response. Raises `Unavailable` if it cannot be trained on."""
+        choice, finish = finished_choice(response)
+        if finish not in ("stop", "length"):
+            raise ErrorInBody(f"the server did not finish its reply (finish_reason is {choice.get('finish_reason')!r})")
         try:
-            choice = response["choices"][0]
             model = response["model"]
             tokens = choice.get("token_ids")
             logprobs = (choice.get("logprobs") or {}).get("token_logprobs") or []
@@ -110,8 +117,6 @@ class VllmSampler:
             raise Unavailable(f"the answer is not a completion: {response!r:.200}") from None
         if model != adapter.name:
             raise Unavailable(f'the server answered from "{model}", the base model, in place of the adapter')
-        if choice.get("finish_reason") not in ("stop", "length"):
-            raise Unavailable(f"the server aborted a reply ({choice.get('finish_reason')})")
         if not tokens:
             raise Unavailable("the server gave no token ids: it must be a vLLM that has return_token_ids")
         if len(logprobs) != len(tokens) or not all(_is_finite_number(logprob) for logprob in logprobs):

@@ -78,7 +78,8 @@ class AgentProxy:
 
     url: str = ""
     sessions: dict[_Credentials, "AgentSession"] = field(default_factory=dict)
-    has_warned_of_overrides: bool = False
+    warned_fields: set[str] = field(default_factory=set)
+    """The request fields that have been reported as ignored."""
 
     async def open(self, stack: AsyncExitStack) -> "AgentProxy":
         """Serve on a free loopback port until the stack closes."""
@@ -122,6 +123,8 @@ class AgentSession(LocalSession):
         self._reply_futures: list[asyncio.Future[tuple[Message, Usage]]] = []
         self._histories: list[list[Hashable]] = []
         """For each request so far, the fingerprints of its messages and of its reply."""
+        self._reply_texts: set[str] = set()
+        """The stripped text of each reply so far."""
         self._unanswered_calls: dict[str, int] = {}
         """For each id of a tool call with no result yet, its index in `episode.calls`."""
         self._current = _AgentRequest(PolicyRequest([]), asyncio.Future())
@@ -153,6 +156,7 @@ class AgentSession(LocalSession):
         if not await self._record_reply(reply):
             return Observation([], "constraint_failure")
         self._histories[-1].append(fingerprint(reply))
+        self._reply_texts.add(reply["content"].strip())
         offered_tools = [tool["function"]["name"] for tool in self._current.policy_request.tools]
         for tool_call in reply.get("tool_calls", ()):
             self._unanswered_calls[tool_call["id"]] = len(self._episode.calls)
@@ -170,20 +174,20 @@ class AgentSession(LocalSession):
         self._warn_of_overrides(request)
         future: asyncio.Future[tuple[Message, Usage]] = asyncio.Future()
         self._reply_futures.append(future)
-        self._request_queue.put_nowait(_AgentRequest(request.as_policy_request(), future))
+        self._request_queue.put_nowait(_AgentRequest(request.as_policy_request(self._reply_texts), future))
         return await future
 
     def _warn_of_overrides(self, request: ChatRequest) -> None:
-        """Warn, once per environment, if the request has sampling parameters that are not applied."""
+        """Warn of the request's fields that are not applied: once for each field, per environment."""
         overridden = request.unsupported_parameters()
         if request.seed is not None:
             overridden.append("seed")
         if request.temperature not in (None, self._task_set.settings.sampling.temperature):
             overridden.append("temperature")
-        if overridden and not self._proxy.has_warned_of_overrides:
-            self._proxy.has_warned_of_overrides = True
+        if names := [name for name in overridden if name not in self._proxy.warned_fields]:
+            self._proxy.warned_fields.update(names)
             log.warning(
-                "Ignoring the agent's %s: replies must be sampled with the run's settings", ", ".join(overridden)
+                "Ignoring the agent's %s: prompts and sampling must follow the run's settings", ", ".join(names)
             )
 
     async def _advance_agent(self, reply: tuple[Message, Usage] | None = None) -> Observation:
@@ -201,7 +205,7 @@ class AgentSession(LocalSession):
             return Observation([], "time_limit")
         if request and not self._agent_task.done():
             self._current = request
-            new_messages = self._record_new_messages(request.policy_request.messages)
+            new_messages = self._record_new_messages(request.policy_request)
             return Observation(new_messages, ask=request.policy_request)
         self._record_agent_result()
         return Observation([], "completed")
@@ -231,11 +235,14 @@ class AgentSession(LocalSession):
         if result is not None:
             self._episode.reply = as_text(result)
 
-    def _record_new_messages(self, messages: Sequence[Message]) -> list[Message]:
+    def _record_new_messages(self, request: PolicyRequest) -> list[Message]:
         """Add a request's new messages to the episode, and return them. Tool results among them complete their calls.
 
-        The new messages are those after the longest prefix that the request shares with an earlier one.
+        The new messages are those after the longest prefix that the request shares with an earlier one. A prefill is
+        returned but not added, since the reply will include it.
         """
+        num_finished = len(request.messages) - 1 if request.continues else len(request.messages)
+        messages = request.messages[:num_finished]
         fingerprints = [fingerprint(message) for message in messages]
         num_known = max((common_prefix_length(fingerprints, history) for history in self._histories), default=0)
         self._histories.append(fingerprints)
@@ -246,7 +253,7 @@ class AgentSession(LocalSession):
             if index is not None and not calls[index].error:
                 calls[index] = replace(calls[index], result=message["content"])
         self._episode.messages += copy.deepcopy(new_messages)
-        return new_messages
+        return new_messages + request.messages[num_finished:]
 
     async def _stop_agent(self) -> None:
         """Revoke the episode's key, fail its open requests, and cancel the agent."""

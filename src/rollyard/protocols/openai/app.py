@@ -18,6 +18,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from rollyard.base.http_server import BodyLimit
+from rollyard.chat.parsers import split_reasoning
 from rollyard.errors import RollyardError, one_line
 from rollyard.protocols.openai.requests import ApiError, ChatRequest, read_request
 from rollyard.records import Message, Usage
@@ -37,7 +38,10 @@ class ChatModel(Protocol):
     async def complete(
         self, request: ChatRequest, choice: int, on_partial: Callable[[Message], None] | None
     ) -> tuple[Message, Usage]:
-        """Generate one of the request's `n` choices. `on_partial` may be called with the message so far, to stream."""
+        """Generate one of the request's `n` choices. `on_partial` may be called with the message so far, to stream.
+
+        The message includes any prefill.
+        """
 
 
 class _ChoiceUpdate(NamedTuple):
@@ -96,14 +100,15 @@ async def _generate_choices(
 ) -> AsyncGenerator[_ChoiceUpdate, None]:
     """Generate the request's choices concurrently, and yield their updates. They are cancelled if the client leaves."""
     queue: asyncio.Queue[_ChoiceUpdate | Exception] = asyncio.Queue()
+    prefill = chat_request.prefill()
 
     async def generate(choice: int) -> None:
         def on_partial(message: Message) -> None:
-            queue.put_nowait(_ChoiceUpdate(choice, message))
+            queue.put_nowait(_ChoiceUpdate(choice, _without_prefill(message, prefill)))
 
         try:
             message, usage = await model.complete(chat_request, choice, on_partial if chat_request.stream else None)
-            queue.put_nowait(_ChoiceUpdate(choice, message, usage))
+            queue.put_nowait(_ChoiceUpdate(choice, _without_prefill(message, prefill), usage))
         except Exception as error:
             queue.put_nowait(error)
 
@@ -125,6 +130,30 @@ async def _generate_choices(
     finally:
         for task in tasks:
             task.cancel()
+
+
+def _without_prefill(reply: Message, prefill: Message | None) -> Message:
+    """What the model has added to a prefill. As with vLLM, the client gets only that."""
+    if not prefill:
+        return reply
+    inline_reasoning, text = split_reasoning(prefill["content"])
+    added = reply.copy()
+    added["content"] = _text_after(text, reply["content"])
+    if "reasoning_content" in reply:
+        reasoning = prefill.get("reasoning_content") or inline_reasoning or ""
+        added["reasoning_content"] = _text_after(reasoning, reply["reasoning_content"])
+    return added
+
+
+def _text_after(start: str, text: str) -> str:
+    """The text that follows `start`. Parsing may have stripped white space, or held back the end of the text."""
+    if text.startswith(start):
+        return text.removeprefix(start)
+    if start.lstrip().startswith(text.strip()):
+        return ""
+    if text.lstrip().startswith(start.lstrip()):
+        return text.lstrip().removeprefix(start.lstrip())
+    return text.lstrip().removeprefix(start.strip())
 
 
 async def _server_sent_events(

@@ -5,23 +5,31 @@ Such a server returns no token ids, so this policy can be evaluated but not trai
 
 import copy
 import json
+import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import anyio
+
 from rollyard.base.http_client import JsonClient, RequestRejected
+from rollyard.chat.completions import ChatCompletion, read_chat_completion
 from rollyard.chat.messages import assistant_message
-from rollyard.chat.parsers import split_reasoning
-from rollyard.chat.tool_calls import function_call
+from rollyard.chat.parsers import END_THINK, THINK, split_reasoning
 from rollyard.config import Sampling
 from rollyard.errors import RollyardError, Unavailable
-from rollyard.records import ContextOverflow, FunctionCall, Message, PolicyRequest, Turn, Usage
+from rollyard.records import ContextOverflow, Message, PolicyRequest, Turn, Usage
+
+log = logging.getLogger(__name__)
 
 _MAX_CONCURRENT_REQUESTS = 32
 _CONTEXT_OVERFLOW_ERROR = re.compile(
     r"context[ _](length|size|window)|maximum model length|prompt is too long", re.IGNORECASE
 )
 _USE_MAX_COMPLETION_TOKENS_ERROR = re.compile("unsupported.*max_completion_tokens", re.IGNORECASE)
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+_PROBE_PREFILL = "One, two, three, four,"
+_PROBE_MESSAGES = [{"role": "user", "content": "Count to ten."}, {"role": "assistant", "content": _PROBE_PREFILL}]
 
 
 class ApiPolicy:
@@ -30,10 +38,15 @@ class ApiPolicy:
     def __init__(self, base_url: str, model: str, sampling: Sampling, *, api_key: str | None, timeout: float) -> None:
         self._client = JsonClient(base_url, token=api_key, timeout=timeout, max_concurrency=_MAX_CONCURRENT_REQUESTS)
         self._common_fields: dict[str, Any] = {"model": model, "temperature": sampling.temperature}
-        if sampling.template:
-            self._common_fields["chat_template_kwargs"] = sampling.template
-        self._max_tokens_field = "max_tokens"
+        self._template_args = sampling.template
         self.max_tokens = sampling.max_tokens
+
+        # What has been learned of the server.
+        self._max_tokens_field = "max_tokens"
+        self._accepts_reasoning = True
+        self._repeats_prefill: bool | None = None
+        """Whether its continuation of a prefill starts with that prefill. None until it has been probed."""
+        self._probe_lock = anyio.Lock()
 
     def session(self, seed: int) -> "_ApiPolicySession":
         return _ApiPolicySession(self)
@@ -41,25 +54,90 @@ class ApiPolicy:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    async def complete(self, body: dict[str, Any], max_tokens: int | None) -> Any:
-        """Request a chat completion. Returns its JSON, or `ContextOverflow` if the server finds the prompt too long."""
+    async def complete(self, request: PolicyRequest, max_tokens: int | None) -> ChatCompletion | ContextOverflow:
+        """Get the server's reply, with any prefill at its start, or `ContextOverflow` if the prompt is too long."""
+        if request.continues:
+            await self._probe_prefill()
+        try:
+            completion = await self._post_request(request, max_tokens)
+        except RequestRejected as error:
+            if _CONTEXT_OVERFLOW_ERROR.search(str(error)):
+                return ContextOverflow(str(error))
+            raise
+        if request.continues and not self._repeats_prefill:
+            return _with_prefill(completion, request.messages[-1])
+        return completion
+
+    async def _post_request(self, request: PolicyRequest, max_tokens: int | None) -> ChatCompletion:
+        """Post a request. If the server rejects it with the history's reasoning but not without, that is left out."""
+        body = _request_body(replace(request, template_args={**self._template_args, **request.template_args}))
+        if not any("reasoning_content" in message for message in request.messages):
+            return await self._post(body, max_tokens)
+        if self._accepts_reasoning:
+            try:
+                return await self._post(body, max_tokens)
+            except RequestRejected as error:
+                if _CONTEXT_OVERFLOW_ERROR.search(str(error)):
+                    raise
+        for message in body["messages"]:
+            message.pop("reasoning_content", None)
+        completion = await self._post(body, max_tokens)
+        if self._accepts_reasoning:
+            self._accepts_reasoning = False
+            log.warning("The server rejects reasoning_content, so the model does not see its earlier reasoning")
+        return completion
+
+    async def _probe_prefill(self) -> None:
+        """Check, once, that the server continues a prefill. One that ignored the field would start a new reply."""
+        async with self._probe_lock:
+            if self._repeats_prefill is not None:
+                return
+            continued = await self._probe(_CONTINUE)
+            if continued is None or not await self._heeds_continue_field(continued):
+                raise RollyardError(
+                    "a prompt ends with the start of the assistant's reply, but the server does not show that it "
+                    "honours continue_final_message: use vLLM, SGLang, llama.cpp or a local model, or end the prompt "
+                    "with a user's message"
+                )
+            self._repeats_prefill = continued.text.startswith(_PROBE_PREFILL)  # llama.cpp does
+
+    async def _heeds_continue_field(self, continued: ChatCompletion) -> bool:
+        """Whether a new turn makes the probe's prompt longer, or the server refuses to both continue and start one.
+
+        Only the second shows on llama.cpp, which by default continues whether or not it is asked to.
+        """
+        new_turn = await self._probe({})
+        if new_turn and new_turn.prompt_tokens > continued.prompt_tokens:
+            return True
+        return await self._probe(_CONTINUE | {"add_generation_prompt": True}) is None
+
+    async def _probe(self, fields: dict[str, bool]) -> ChatCompletion | None:
+        """One token in reply to the probe's messages, or None if the server rejects the request."""
+        try:
+            return await self._post({"messages": _PROBE_MESSAGES, **fields}, max_tokens=1)
+        except RequestRejected:
+            return None
+
+    async def _post(self, body: dict[str, Any], max_tokens: int | None) -> ChatCompletion:
+        """Request a chat completion. Raises `RequestRejected` only if the fault is in this request's content."""
         token_limit = {self._max_tokens_field: max_tokens} if max_tokens else {}
         try:
-            return await self._client.post("chat/completions", self._common_fields | body | token_limit)
+            completion: ChatCompletion = await self._client.post(
+                "chat/completions", self._common_fields | body | token_limit, read=read_chat_completion
+            )
         except RequestRejected as error:
-            if error.status not in (400, 413, 422):  # then the fault is not in this request's content
+            if error.status not in (400, 413, 422):
                 advice = "check the URL (it usually ends in /v1), the model's name and the key"
                 raise RollyardError(f"{error}; {advice}") from None
             if "max_tokens" in token_limit and _USE_MAX_COMPLETION_TOKENS_ERROR.search(str(error)):
                 self._max_tokens_field = "max_completion_tokens"  # OpenAI's reasoning models take only the newer name
-                return await self.complete(body, max_tokens)
-            if _CONTEXT_OVERFLOW_ERROR.search(str(error)):
-                return ContextOverflow(str(error))
+                return await self._post(body, max_tokens)
             raise
         except Unavailable as error:
             if self._client.has_answered:
                 raise
             raise RollyardError(f"{error}; is the server running at that address?") from None
+        return completion
 
 
 @dataclass
@@ -73,39 +151,33 @@ class _ApiPolicySession:
     async def reply(
         self, request: PolicyRequest, *, max_context: int, tokens_left: int | None
     ) -> Turn | ContextOverflow:
-        """Get one reply. Only the server can count tokens, so `tokens` is applied to the usage that it reports."""
-        body = _request_body(request)
+        """Get one reply. Only the server can count tokens, so `tokens` is applied to the usage that it reports.
+
+        Of a reply that the server filtered, what is left is returned, so that the model cannot dodge its score.
+        """
         limits = (tokens_left, self.policy.max_tokens, request.max_tokens)
         tightest_limit = min((limit for limit in limits if limit), default=None)
-        completion = await self.policy.complete(body, tightest_limit)
+        completion = await self.policy.complete(request, tightest_limit)
         if isinstance(completion, ContextOverflow):
             return completion
-
-        try:
-            choice = completion["choices"][0]
-            raw_message = choice["message"]
-            inline_reasoning, text = split_reasoning(raw_message.get("content") or "")
-            calls = [_read_function_call(call["function"]) for call in raw_message.get("tool_calls") or ()]
-            usage = completion.get("usage") or {}
-            prompt_tokens = usage.get("prompt_tokens") or 0
-            sampled_tokens = usage.get("completion_tokens") or 0
-        except (AttributeError, LookupError, TypeError):
-            raise Unavailable(f"the server's answer is not a chat completion: {completion!r:.200}") from None
+        prompt_tokens = completion.prompt_tokens
+        sampled_tokens = completion.sampled_tokens
         if prompt_tokens >= max_context:
             return ContextOverflow(f"it has {prompt_tokens} tokens, and limits.tokens allows {max_context}")
 
-        reasoning = raw_message.get("reasoning_content") or raw_message.get("reasoning") or inline_reasoning
-        message = assistant_message(text, reasoning, calls, first_id=self.num_tool_calls)
-        self.num_tool_calls += len(calls)
+        inline_reasoning, text = split_reasoning(completion.text)
+        reasoning = completion.reasoning or inline_reasoning
+        message = assistant_message(text, reasoning, completion.calls, first_id=self.num_tool_calls)
+        self.num_tool_calls += len(completion.calls)
         # Reaching the request's own `max_tokens` only caps the reply. Reaching any other limit cuts the episode short.
-        reached_limit = choice.get("finish_reason") == "length"
+        reached_limit = completion.finish == "length"
         is_capped = reached_limit and tightest_limit is not None and tightest_limit == request.max_tokens
         is_cut = (reached_limit and not is_capped) or prompt_tokens + sampled_tokens > max_context
         return Turn(message, Usage(prompt_tokens, sampled_tokens, is_capped), cut=is_cut)
 
 
 def _request_body(request: PolicyRequest) -> dict[str, Any]:
-    """A request as OpenAI's JSON, without the fields that have their default values."""
+    """A request as OpenAI's and vLLM's JSON, without the fields that have their default values."""
     body: dict[str, Any] = {"messages": [_message_to_send(message) for message in request.messages]}
     if request.tools:
         body["tools"] = request.tools
@@ -114,16 +186,28 @@ def _request_body(request: PolicyRequest) -> dict[str, Any]:
     tool_choice = {"type": "function", "function": {"name": request.tool}} if request.tool else request.tool_choice
     if request.tools and tool_choice != "auto":
         body["tool_choice"] = tool_choice
+    if request.template_args:
+        body["chat_template_kwargs"] = request.template_args
+    if request.continues:
+        body |= _CONTINUE
     return body
 
 
+def _with_prefill(completion: ChatCompletion, prefill: Message) -> ChatCompletion:
+    """The whole reply, given the server's continuation of a prefill."""
+    start = prefill["content"]
+    if completion.reasoning and THINK in start and END_THINK not in start:  # the server has split off the rest of it
+        return replace(completion, text=f"{start}{completion.reasoning}{END_THINK}{completion.text}", reasoning=None)
+    reasoning = prefill.get("reasoning_content", "") + (completion.reasoning or "")
+    return replace(completion, text=start + completion.text, reasoning=reasoning or None)
+
+
 def _message_to_send(message: Message) -> Message:
-    """Copy a message without its reasoning, and with any malformed tool arguments replaced by `{}`.
+    """Copy a message, with any malformed tool arguments replaced by `{}`.
 
     Servers reject a history with malformed arguments. The episode would then be dropped, and the mistake not scored.
     """
     cleaned = copy.deepcopy(message)
-    cleaned.pop("reasoning_content", None)
     for call in cleaned.get("tool_calls", ()):
         if not _is_json_object(call["function"]["arguments"]):
             call["function"]["arguments"] = "{}"
@@ -136,10 +220,3 @@ def _is_json_object(text: str) -> bool:
         return isinstance(json.loads(text), dict)
     except (ValueError, RecursionError):
         return False
-
-
-def _read_function_call(function: Any) -> FunctionCall:
-    """Read the `function` of a tool call in a server's response. A malformed one raises `TypeError` or `KeyError`."""
-    if not isinstance(function["arguments"], str):
-        raise TypeError("a tool call's arguments must be JSON text")
-    return function_call(function["name"], function["arguments"])

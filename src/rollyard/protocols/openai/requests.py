@@ -1,26 +1,26 @@
 """Parsing and validating chat completion requests, as OpenAI's clients send them."""
 
+from collections.abc import Container
 from typing import Annotated, Any, Literal, Self, cast
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from rollyard.chat.messages import join_parts
 from rollyard.chat.tool_calls import normalise_call
 from rollyard.errors import InputError
+from rollyard.protocols.openai.ignored_fields import ignored_fields
 from rollyard.records import Message, PolicyRequest, ToolSchema
 
-# The parameters that Rollyard's sampler does not support, each with the values at which it would have no effect.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "top_p": (1,),
-    "top_k": (0, -1),
-    "min_p": (0,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "response_format": ({"type": "text"},),
-}
+_RESERVED_TEMPLATE_ARGS = frozenset(
+    {
+        *("chat_template", "conversation", "conversations", "messages", "tools", "bos_token", "eos_token"),
+        *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens", "self"),
+        *("tokenize", "tokenizer_kwargs", "padding", "truncation", "max_length"),
+        *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+    }
+)
+"""The names that a client cannot set in `chat_template_kwargs`: with them, transformers would render something else."""
 
 
 class ApiError(InputError):
@@ -58,37 +58,51 @@ class _Call(BaseModel):
 class _Message(BaseModel):
     """One message of the request."""
 
+    model_config = ConfigDict(extra="allow")
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: list[str] = []
+    """The text of each part."""
+    refusal: str | None = None
     name: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
+    """The older name of `reasoning`."""
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
     @classmethod
-    def _join_content_parts(cls, content: Any) -> Any:
+    def _read_content_parts(cls, content: Any) -> list[str]:
         if content is None:
-            return ""
-        if not isinstance(content, list):
-            return content
-        texts: list[Any] = [
-            part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in content
-        ]
+            return []
+        parts = content if isinstance(content, list) else [content]
+        texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in parts]
         if not all(isinstance(text, str) for text in texts):
             raise ValueError("this model reads only text")
-        return "".join(texts)
+        return texts
 
-    def as_message(self) -> Message:
-        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
-        message["role"] = self.role.replace("developer", "system")
+    def as_message(self, replies: Container[str]) -> Message:
+        message: dict[str, Any] = {"role": self.role.replace("developer", "system"), "content": self._text(replies)}
+        message |= self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
         if self.tool_calls:
             message["tool_calls"] = [normalise_call(call.model_dump(), "") for call in self.tool_calls]
         return cast(Message, message)
 
+    def _text(self, replies: Container[str]) -> str:
+        """The parts on lines of their own, unless they are one of the policy's `replies` that the client has cut up."""
+        unbroken = "".join(self.content)
+        if self.role == "assistant" and unbroken and unbroken.strip() in replies:
+            return unbroken
+        return join_parts([*self.content, self.refusal or ""])
+
 
 class _Schema(BaseModel):
     """A tool's name, description and JSON schema."""
+
+    model_config = ConfigDict(extra="allow")
 
     name: str
     description: str | None = None
@@ -131,7 +145,6 @@ class ChatRequest(BaseModel):
     messages: Annotated[list[_Message], Field(min_length=1)]
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
-    parallel_tool_calls: bool | None = None
     max_tokens: Annotated[int, Field(gt=0)] | None = None
     max_completion_tokens: Annotated[int, Field(gt=0)] | None = None
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=32)] | None = None
@@ -140,6 +153,11 @@ class ChatRequest(BaseModel):
     seed: int | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+
+    # vLLM's fields.
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -156,24 +174,51 @@ class ChatRequest(BaseModel):
             raise ValueError("tool_choice asks for a tool that is not among the tools")
         return self
 
-    def as_policy_request(self) -> PolicyRequest:
+    @model_validator(mode="after")
+    def _check_prefill(self) -> Self:
+        if not self.continue_final_message:
+            return self
+        if self.add_generation_prompt:
+            raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
+        last = self.messages[-1]
+        if last.role != "assistant" or last.tool_calls:
+            raise ValueError("continue_final_message needs a last message from the assistant, with no tool calls")
+        return self
+
+    def as_policy_request(self, replies: Container[str] = ()) -> PolicyRequest:
+        """Convert the request. `replies` holds the stripped texts that the policy has written for this client."""
         choice = self.tool_choice
+        template_args = self.chat_template_kwargs or {}
         return PolicyRequest(
-            [message.as_message() for message in self.messages],
+            [message.as_message(replies) for message in self.messages],
             [tool.as_schema() for tool in self.tools or ()],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=self.stop or [],
             tool_choice="required" if isinstance(choice, _Tool) else choice or "auto",
             tool=choice.function.name if isinstance(choice, _Tool) else None,
+            continues=bool(self.continue_final_message),
+            template_args={name: value for name, value in template_args.items() if name not in _RESERVED_TEMPLATE_ARGS},
         )
 
     def unsupported_parameters(self) -> list[str]:
-        """The names of the request's parameters that would have an effect, but that the sampler ignores."""
-        extra = self.model_extra or {}
-        names = [name for name, neutral in _NEUTRAL_VALUES.items() if extra.get(name) not in (None, *neutral)]
-        if self.parallel_tool_calls is False:
-            names.append("parallel_tool_calls")
-        return names
+        """The names of the request's fields that would change the prompt or the reply, but that are ignored."""
+        names = ignored_fields(self.model_extra)
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            names.append("add_generation_prompt")
+        names += [
+            f"chat_template_kwargs.{name}"
+            for name in self.chat_template_kwargs or ()
+            if name in _RESERVED_TEMPLATE_ARGS
+        ]
+        for message in self.messages:
+            names += ignored_fields(message.model_extra, "messages.")
+        for tool in self.tools or ():
+            names += ignored_fields(tool.function.model_extra, "tools.")
+        return list(dict.fromkeys(names))
+
+    def prefill(self) -> Message | None:
+        """The start of the reply, if the request asks for its last message to be continued."""
+        return self.messages[-1].as_message(()) if self.continue_final_message else None
 
 
 def read_request(body: bytes) -> ChatRequest:

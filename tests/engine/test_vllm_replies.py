@@ -1,0 +1,34 @@
+"""The vLLM sampler's reading of a reply that the server did not finish."""
+
+from contextlib import aclosing
+
+import pytest
+
+from rollyard import RollyardError
+from rollyard.engine.sampling.vllm import VllmSampler
+from rollyard.records import SampleRequest
+
+pytestmark = pytest.mark.anyio
+
+
+async def sample_from(serve, reasons):
+    """Sample from a server whose nth answer is the token n, with the nth of these reasons."""
+    answers = enumerate(reasons)
+
+    def respond(request):
+        token, reason = next(answers)
+        tokens = {"token_ids": [token], "prompt_token_ids": request["prompt"], "logprobs": {"token_logprobs": [-1]}}
+        return 200, {"model": request["model"], "choices": [{"finish_reason": reason, **tokens}]}
+
+    async with aclosing(VllmSampler(serve(respond), api_key=None, timeout=60)) as sampler:
+        return await sampler.sample(SampleRequest([7], max_tokens=1))
+
+
+async def test_an_unfinished_reply_is_sampled_again(serve):
+    sample = await sample_from(serve, ["abort", "error", None, "length"])
+    assert sample.tokens == [3]
+
+
+async def test_a_server_that_keeps_aborting_stops_the_run(serve):
+    with pytest.raises(RollyardError, match=r"sampling.url: .*abort"):
+        await sample_from(serve, ["abort"] * 5)
