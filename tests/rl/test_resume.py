@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -205,7 +206,7 @@ def test_a_full_disk_fails_the_run_and_leaves_the_last_checkpoint_whole(tmp_path
         assert state == "failed"
         assert checkpoints == ["step-000002"]
     assert "checkpoint of step 3 could not be written, with 0 MiB free" in at_checkpoint[1]
-    assert "No space left" in at_records[1]
+    assert re.fullmatch(r"The disk is full \(.*step-000003.jsonl.*\). Make room, and resume", at_records[1])
     resumed_state, resumed_steps = resumed
     assert resumed_state == "completed"
     assert resumed_steps == [1, 2, 3]

@@ -203,12 +203,12 @@ def test_a_run_with_nothing_to_learn_from_fails_soon_and_says_why(train, reward,
 
 
 @pytest.mark.slow
-def test_a_mastered_task_is_no_error(train):
+def test_a_reward_that_is_always_full_is_no_error_but_is_questioned(train):
     run = train(env(lambda episode: True, eval_tasks=TASKS), max_steps=1000)
     assert run.state == "completed"
     assert run.step == 8
     assert run.evals[-1].step == 8
-    assert run.reason.startswith("Mastered")
+    assert run.reason.startswith("Nothing was learned: does the reward depend on the reply?")
 
 
 @pytest.mark.slow

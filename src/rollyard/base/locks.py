@@ -46,7 +46,8 @@ def try_lock(path: Path, *, shared: bool = False) -> Lock | None:
 
 
 def _acquire(path: Path, mode: int) -> Lock:
-    flags = os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT
+    access = os.O_RDONLY if mode & fcntl.LOCK_SH else os.O_RDWR  # so a shared lock works on a read-only disk
+    flags = os.O_RDONLY if path.is_dir() else access | os.O_CREAT
     acquired = Lock(os.open(path, flags, 0o666))
     try:
         fcntl.flock(acquired.descriptor, mode)

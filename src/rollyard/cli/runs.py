@@ -79,7 +79,7 @@ def show(run: RunName, /, *, output: Output = "table") -> None:
     """Show a run's state, its evaluations, and why it learns or does not."""
     with client() as rollyard:
         record = rollyard.run(run)
-        diagnosis = rollyard.diagnosis(record.id) if record.step else []
+        diagnosis = rollyard.diagnosis(record.id)
         if output == "json":
             print_json(vars(record) | {"diagnosis": diagnosis})
             return
@@ -177,13 +177,22 @@ def episodes(
 @app.command(sort_key=5)
 def checkpoints(run: RunName, /, *, output: Output = "table") -> None:
     """List a run's checkpoints."""
-    saved = client().checkpoints(run)
+    from rollyard.control.results import FILE_DIAGNOSES
+
+    with client() as rollyard:
+        saved = rollyard.checkpoints(run)
+        diagnoses = rollyard.diagnosis(run)
+    for diagnosis in diagnoses:
+        if diagnosis.name in FILE_DIAGNOSES:
+            say(f"{diagnosis.name}: {diagnosis.message}.", "yellow", to=err)
     if output == "json":
         print_json(saved)
         return
     rows = []
     for checkpoint in saved:
         marker = "best" if checkpoint.best else ""
+        if checkpoint.damaged:
+            marker = "damaged"
         megabytes = sum(checkpoint.files.values()) / 1e6
         rows.append([checkpoint.step, checkpoint.reward, marker, f"{megabytes:,.1f} MB", checkpoint.created])
     print_table(["step", "reward", "", "size", "created"], rows, empty="None yet.")
@@ -209,7 +218,7 @@ def stop(run: RunName, /, *, force: Force = False, output: Output = "table") -> 
 
 @app.command(sort_key=7)
 def resume(
-    run: RunName,
+    run: Annotated[str, Parameter(name="RUN")],
     /,
     *,
     max_steps: Annotated[int | None, Parameter(validator=_NON_NEGATIVE)] = None,
@@ -220,6 +229,7 @@ def resume(
     """Continue a stopped, failed or killed run from its last checkpoint.
 
     Args:
+        run: RUN, or RUN@STEP to go back to an earlier checkpoint. What came after that is set aside, not deleted.
         max_steps: A new last step, which also extends a run that has completed.
     """
     from rollyard.cli.progress import ProgressDisplay

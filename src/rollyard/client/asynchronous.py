@@ -1,5 +1,6 @@
 """`AsyncClient`: the SDK for async code, with a method for each operation."""
 
+import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,8 +20,10 @@ if TYPE_CHECKING:
     from rollyard.control import tokens as _tokens
     from rollyard.control import versions as _versions
     from rollyard.control.instances.lease_registry import LeaseInfo
-    from rollyard.control.results import Checkpoint
+    from rollyard.control.results import Checkpoint, RecordPage
     from rollyard.env.environment import EnvArgument
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -126,7 +129,10 @@ class AsyncClient:
     async def resume(
         self, run: str, *, max_steps: int | None = None, cluster: dict[str, Any] | None = None, detach: bool = False
     ) -> Run:
-        """Continue a run from its last checkpoint. A higher `max_steps` extends a run that has completed."""
+        """Continue a run from its last checkpoint. A higher `max_steps` extends a run that has completed.
+
+        RUN@STEP goes back to an earlier checkpoint, and sets aside what came after it.
+        """
         from rollyard.client.training import resume
         from rollyard.rl.callbacks import Callback
 
@@ -197,7 +203,7 @@ class AsyncClient:
         """Get a run's metrics, one dict per step."""
         from rollyard.control import results
 
-        return await _collect_pages(
+        return await _collect_records(
             lambda cursor, size: self._call(results.list_metrics, run, _int_cursor(cursor), size)
         )
 
@@ -221,7 +227,7 @@ class AsyncClient:
         from rollyard.control import results
 
         filters = step, group, env, outcome, fate, min_reward, max_reward
-        return await _collect_pages(
+        return await _collect_records(
             lambda cursor, size: self._call(results.list_episodes, run, *filters, cursor, size), limit
         )
 
@@ -281,6 +287,23 @@ async def _collect_pages(fetch: Callable[[str | None, int], Awaitable[Page[T]]],
         if not cursor:
             break
     return items
+
+
+async def _collect_records(
+    fetch: Callable[[str | None, int], Awaitable["RecordPage"]], limit: int | None = None
+) -> list[dict[str, Any]]:
+    """Like `_collect_pages`, with one warning for each damaged file that the pages name."""
+    damaged: list[str] = []
+
+    async def fetch_and_note(cursor: str | None, size: int) -> "RecordPage":
+        page = await fetch(cursor, size)
+        damaged.extend(page.damaged)
+        return page
+
+    records = await _collect_pages(fetch_and_note, limit)
+    for damage in dict.fromkeys(damaged):
+        log.warning("%s", damage)
+    return records
 
 
 def _int_cursor(cursor: str | None) -> int | None:

@@ -1,6 +1,7 @@
 """Exporting a checkpoint as a folder that plain peft or transformers can load, with a model card."""
 
 import json
+import logging
 import re
 import tempfile
 from collections.abc import Mapping
@@ -9,12 +10,18 @@ from typing import Any
 
 import tomli_w
 
+from rollyard.config import ADAPTER_CONFIG
 from rollyard.control import results, runs, versions
 from rollyard.control.names import as_version, checkpoint_name
 from rollyard.control.operation import Backend, threaded
-from rollyard.errors import Forbidden, InputError, NotFound, RollyardError
+from rollyard.errors import Forbidden, InputError, NotFound, RollyardError, Unavailable
+from rollyard.jobs import prompting
 from rollyard.records import Message, Run
-from rollyard.store.checkpoints import OPTIMIZER, PROGRESS
+from rollyard.store.prompting import Prompting, write_export
+from rollyard.store.runs import RECORD_DAMAGED
+from rollyard.store.verification import OPTIMIZER, PROGRESS, TO_LOAD, damage_to, describe, inspect_checkpoint, refusal
+
+log = logging.getLogger(__name__)
 
 
 async def export(backend: Backend, name: str, target: Path, *, merge: bool) -> Path:
@@ -26,19 +33,22 @@ async def export(backend: Backend, name: str, target: Path, *, merge: bool) -> P
     reference, step = checkpoint_name(name)
     run = await backend.call(runs.get_run, reference)
     checkpoint = await backend.call(results.get_checkpoint, run.id, step)
-    settings = await backend.call(results.read_settings, run.id)
+    if run.reason == RECORD_DAMAGED:
+        log.warning("%s", run.reason)
+    settings, trained = await _read_settings(backend, run)
     digests = {env: await _describe_digest(backend, env) for env in run.envs}
     preamble = await read_preamble(backend, run, checkpoint.step)
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as scratch:
         folder = Path(scratch, "checkpoint")
         await download(backend, run.id, checkpoint, folder)
-        if merge and settings["lora_rank"]:
+        is_adapter = ADAPTER_CONFIG in checkpoint.files
+        if merge and is_adapter:
             merged = Path(scratch, "merged")
             await threaded(_merge)(folder, merged)
             folder = merged
-        is_adapter = bool(settings["lora_rank"]) and not merge
-        card = _model_card(run, checkpoint.step, settings, digests, preamble, is_adapter=is_adapter)
+        await threaded(write_export)(folder, trained, preamble)
+        card = _model_card(run, checkpoint.step, settings, digests, preamble, is_adapter=is_adapter and not merge)
         (folder / "README.md").write_text(card, encoding="utf-8")
         for file in folder.iterdir():
             file.rename(target / file.name)
@@ -46,11 +56,14 @@ async def export(backend: Backend, name: str, target: Path, *, merge: bool) -> P
 
 
 async def download(backend: Backend, run: str, checkpoint: results.Checkpoint, folder: Path) -> None:
-    """Copy a checkpoint's weights and tokenizer into `folder`, skipping the files that only resuming needs."""
+    """Copy a checkpoint's weights and tokenizer into `folder`, and verify the copy against its checksums."""
+    if checkpoint.damaged:
+        log.warning("The checkpoint of step %d cannot be resumed: %s", checkpoint.step, describe(checkpoint.damaged))
+    folder.mkdir(parents=True, exist_ok=True)
     for name, size in checkpoint.files.items():
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise RollyardError(f"the server named a file outside the checkpoint: {name}")
-        if name in (OPTIMIZER, PROGRESS):
+        if name == OPTIMIZER or name in checkpoint.damaged:
             continue
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,6 +74,13 @@ async def download(backend: Backend, run: str, checkpoint: results.Checkpoint, f
                     raise RollyardError(f"the checkpoint's {name} is shorter than its listed size")
                 file.write(chunk)
 
+    inspection = await threaded(inspect_checkpoint)(folder, thorough=True)
+    if damage := damage_to(TO_LOAD, inspection.damage):
+        listed = await backend.call(results.list_checkpoints, run)
+        whole_steps = [other.step for other in listed if not damage_to(TO_LOAD, other.damaged)]
+        raise refusal(run, checkpoint.step, damage, whole_steps)
+    (folder / PROGRESS).unlink(missing_ok=True)
+
 
 async def read_preamble(backend: Backend, run: Run, step: int) -> list[Message]:
     """Return the system prompt and examples that came before every task of a run.
@@ -68,16 +88,33 @@ async def read_preamble(backend: Backend, run: Run, step: int) -> list[Message]:
     The result is empty if they differed between tasks, or if an RL run had several environments.
     """
     if run.method == "sft":
+        checkpoint = await backend.call(results.get_checkpoint, run.id, str(step))
+        if PROGRESS in checkpoint.damaged:
+            log.warning("The run's system prompt and examples are not known: %s", describe(checkpoint.damaged))
+            return []
         progress = await backend.call(results.read_checkpoint_file, run.id, str(step), PROGRESS)
         return list(json.loads(progress)["preamble"])
     if len(run.envs) != 1:
         return []
     page = await backend.call(results.list_episodes, run.id, step=step)
+    for damage in page.damaged:
+        log.warning("%s", damage)
     training_episodes = [episode for episode in page.items if episode["id"].startswith("step") and episode["turns"]]
     preambles: list[list[Message]] = [episode["messages"][: episode["preamble"]] for episode in training_episodes]
     if preambles and all(preamble == preambles[0] for preamble in preambles):
         return preambles[0]
     return []
+
+
+async def _read_settings(backend: Backend, run: Run) -> tuple[dict[str, Any], Prompting]:
+    """A run's settings, and how it prompted its model. If their files are damaged, the weights go without them."""
+    try:
+        return await backend.call(results.read_settings, run.id), await prompting.of_run(backend, run.id)
+    except Unavailable:
+        raise
+    except RollyardError as error:
+        log.warning("The export lacks the run's settings, system prompt and template variables: %s", error)
+        return {}, Prompting()
 
 
 def _require_empty_folder(target: Path) -> Path:
@@ -133,7 +170,8 @@ def _model_card(
             "In training, these messages came before every task. Without them the model may do far worse.",
             _code_block(json.dumps(preamble, indent=2, ensure_ascii=False), "json"),
         ]
-    sections += ["## Settings", _code_block(tomli_w.dumps(settings).strip(), "toml")]
+    if settings:
+        sections += ["## Settings", _code_block(tomli_w.dumps(settings).strip(), "toml")]
     return "\n\n".join(sections) + "\n"
 
 

@@ -18,6 +18,7 @@ from rollyard.env.folder import read_manifest
 from rollyard.env.openenv import OpenEnv
 from rollyard.errors import InputError, NotFound
 from rollyard.store.adapters import adapter_settings
+from rollyard.store.verification import TO_LOAD, verify_folder
 
 _HUGGING_FACE_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 
@@ -85,6 +86,7 @@ def resolve_start_from(caller: Caller, settings: Settings) -> tuple[Settings, Pa
                 f'checkpoints.start_from = "{start_from}" would be a folder on the server: name one of its runs'
             )
         weights = Path(start_from)
+        verify_folder(weights)
         source = f"the adapter in {start_from}"
         inherited = adapter_settings(weights)
         if "model" in settings.model_fields_set:  # the adapter may know its model by a path on another machine
@@ -93,6 +95,7 @@ def resolve_start_from(caller: Caller, settings: Settings) -> tuple[Settings, Pa
         run_reference, step_name = checkpoint_name(start_from)
         folder = run_index.find(caller, run_reference)
         step = results.resolve_step(folder, step_name)
+        folder.verify_checkpoint(step, TO_LOAD, thorough=True)
         start_from = f"{folder.id}@{step}"
         weights = folder.checkpoints.path(step)
         source = f"run {folder.id}"

@@ -2,25 +2,40 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile, islice
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from rollyard.base.textfiles import read_text
 from rollyard.checks.diagnosis import Diagnosis, diagnose
 from rollyard.control import run_index
 from rollyard.control.names import as_version
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, paginate, threaded
 from rollyard.errors import NotFound
 from rollyard.records import Fate, Outcome
-from rollyard.store import logs
+from rollyard.store import logs, survey
 from rollyard.store.episodes import file_name
+from rollyard.store.files import Damaged
 from rollyard.store.logs import LogPage
-from rollyard.store.runs import RunFolder
+from rollyard.store.runs import RECORD_DAMAGED, RunFolder
+from rollyard.store.verification import TO_LOAD, part_of, refusal
 
 _MAX_CHUNK_BYTES = 16 << 20
+_MAX_FILES_NAMED = 10
 Offset = Annotated[int, Field(ge=0, lt=1 << 43)]
+FILE_DIAGNOSES = ("damaged_files", "stray_files")
+"""The names of the diagnoses that are about a run's folder, and not about its learning."""
+
+
+@dataclass(frozen=True)
+class RecordPage(Page[dict[str, Any]]):
+    """One page of a run's metrics or episodes."""
+
+    damaged: list[str] = field(default_factory=list)
+    """A sentence for each damaged file, whose lost records the listing leaves out."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,8 @@ class Checkpoint:
     folder: str
     files: dict[str, int]
     """The size of each file in bytes, by name."""
+    damaged: dict[str, str] = field(default_factory=dict)
+    """What is wrong with each file that is missing or has the wrong size. Checksums are compared only on use."""
 
 
 @dataclass(frozen=True)
@@ -84,9 +101,16 @@ def read_logs(
     """Read a run's log from a byte offset or, if `tail` is given, from its last `tail` lines."""
     folder = run_index.find(caller, run)
     # Read the state before the log: once the state says that the run has ended, the log is complete.
-    has_ended = folder.current().state not in run_index.LIVE_STATES
-    start = offset if tail is None else logs.tail_offset(folder.log, tail, search)
-    return logs.read_page(folder.log, start, search=search, over=has_ended)
+    current = folder.current()
+    has_ended = current.state not in run_index.LIVE_STATES
+    if folder.log.is_file():
+        start = offset if tail is None else logs.tail_offset(folder.log, tail, search)
+        page = logs.read_page(folder.log, start, search=search, over=has_ended)
+    else:
+        page = LogPage([], offset=0, more=False, ended=has_ended)
+    if not page.ended:
+        return page
+    return replace(page, lines=page.lines + [f"Warning: {damage}" for damage in survey.log_damage(folder, current)])
 
 
 @operation("GET", "/runs/{run}/settings")
@@ -96,12 +120,28 @@ def read_settings(caller: Caller, run: Text) -> dict[str, Any]:
     return run_index.find(caller, run).settings().as_values()
 
 
+@operation("GET", "/runs/{run}/system-prompt")
+@threaded
+def read_system_prompt(caller: Caller, run: Text) -> str:
+    """Get the text of a run's system_prompt_file. It is empty if the run has none."""
+    folder = run_index.find(caller, run)
+    file = folder.settings().system_prompt_file
+    if not file:
+        return ""
+    if problem := folder.input_damage(thorough=True).get(file.name):
+        raise Damaged(f"{file} {problem}")
+    return read_text(file)
+
+
 @operation("GET", "/runs/{run}/metrics")
 @threaded
-def list_metrics(caller: Caller, run: Text, cursor: Number | None = None, limit: Limit = 100) -> Page[dict[str, Any]]:
+def list_metrics(caller: Caller, run: Text, cursor: Number | None = None, limit: Limit = 100) -> RecordPage:
     """List a run's metrics, one object per step."""
-    rows = (row for row in run_index.find(caller, run).metrics() if row["step"] > int(cursor or 0))
-    return paginate(rows, limit, lambda row: row["step"])
+    folder = run_index.find(caller, run)
+    current = folder.read()
+    metrics = folder.metrics()
+    page = paginate((row for row in metrics if row["step"] > int(cursor or 0)), limit, lambda row: row["step"])
+    return RecordPage(page.items, page.next, survey.metrics_damage(folder, current, metrics))
 
 
 @operation("GET", "/runs/{run}/episodes")
@@ -118,15 +158,17 @@ def list_episodes(
     max_reward: float | None = None,
     cursor: Text | None = None,
     limit: Limit = 100,
-) -> Page[dict[str, Any]]:
+) -> RecordPage:
     """List a run's episodes, in the order played.
 
     `group` selects one group, by the id of any of its episodes. A dropped episode has no reward, so it matches neither
     `min_reward` nor `max_reward`.
     """
     folder = run_index.find(caller, run)
+    current = folder.read()
+    metrics = folder.metrics()
     if env:
-        env = _recorded_env_name(env, folder.current().envs)
+        env = _recorded_env_name(env, current.envs)
     fields = {"env": env, "outcome": outcome, "fate": fate}
     wanted = _EpisodeFilter({key: value for key, value in fields.items() if value}, min_reward, max_reward)
 
@@ -137,16 +179,27 @@ def list_episodes(
             from_cursor = dropwhile(lambda episode: episode["id"] != cursor, episodes)
             episodes = islice(from_cursor, 1, None)
     else:
-        episodes = folder.episodes.read(step=step, after=cursor, skip=_files_to_skip(folder, wanted))
-    return paginate(filter(wanted.matches, episodes), limit, lambda episode: episode["id"])
+        episodes = folder.episodes.read(step=step, after=cursor, skip=_files_to_skip(metrics, wanted))
+    page = paginate(filter(wanted.matches, episodes), limit, lambda episode: episode["id"])
+    return RecordPage(page.items, page.next, _first_few(survey.episode_damage(folder, current, metrics, step)))
 
 
 @operation("GET", "/runs/{run}/diagnosis")
 @threaded
 def diagnose_run(caller: Caller, run: Text) -> list[Diagnosis]:
-    """Diagnose from a run's latest steps why it is learning, or is not."""
+    """Diagnose from a run's latest steps why it is learning, or is not, and name its damaged and stray files."""
     folder = run_index.find(caller, run)
-    return diagnose(folder.current(), folder.metrics(), folder.episodes)
+    current = folder.current()
+    metrics = folder.metrics()
+    diagnoses = diagnose(current, metrics, folder.episodes)
+    if damaged := survey.damaged_files(folder, current, metrics):
+        remedy = "Restore what you need from a backup. The run's other files are used as usual"
+        diagnoses.append(Diagnosis("damaged_files", "warning", "; ".join(_first_few(damaged)), remedy, []))
+    if strays := survey.stray_files(folder):
+        message = f"the run does not use {', '.join(_first_few(strays))}"
+        remedy = "Move what you want to keep out of the run's folder before you delete the run"
+        diagnoses.append(Diagnosis("stray_files", "note", message, remedy, []))
+    return diagnoses
 
 
 @operation("GET", "/runs/{run}/checkpoints")
@@ -160,9 +213,11 @@ def list_checkpoints(caller: Caller, run: Text) -> list[Checkpoint]:
 @operation("GET", "/runs/{run}/checkpoints/{step}")
 @threaded
 def get_checkpoint(caller: Caller, run: Text, step: Text) -> Checkpoint:
-    """Get one checkpoint. `step` is a number, "best" or "last"."""
+    """Get one checkpoint, unless its weights or tokenizer are cut or missing. `step` is a number, "best" or "last"."""
     folder = run_index.find(caller, run)
-    checkpoints = _describe_checkpoints(folder, [resolve_step(folder, step)])
+    number = resolve_step(folder, step)
+    folder.verify_checkpoint(number, TO_LOAD, thorough=False)
+    checkpoints = _describe_checkpoints(folder, [number])
     if not checkpoints:
         raise NotFound(f"run {folder.id} has just replaced that checkpoint")
     return checkpoints[0]
@@ -171,36 +226,48 @@ def get_checkpoint(caller: Caller, run: Text, step: Text) -> Checkpoint:
 @operation("GET", "/runs/{run}/checkpoints/{step}/file")
 @threaded
 def read_checkpoint_file(caller: Caller, run: Text, step: Text, name: Text, offset: Offset = 0) -> bytes:
-    """Read up to 16 MiB of one of a checkpoint's files, from a byte offset."""
+    """Read up to 16 MiB of one of a checkpoint's files, from a byte offset.
+
+    A damaged file is refused. A larger file is checked only by its size, since hashing it could outlast the request:
+    compare the download with its checksum in checkpoint.json.
+    """
     folder = run_index.find(caller, run)
-    checkpoint = folder.checkpoints.path(resolve_step(folder, step))
-    for file in checkpoint.rglob("*"):
-        if file.relative_to(checkpoint).as_posix() == name and file.is_file():
-            with file.open("rb") as opened:
-                opened.seek(offset)
-                return opened.read(_MAX_CHUNK_BYTES)
-    raise NotFound(f'that checkpoint has no file "{name}"')
+    number = resolve_step(folder, step)
+    file = folder.checkpoints.path(number) / name
+    inspection = folder.checkpoints.inspect(number)
+    if name in inspection.files and file.stat().st_size <= _MAX_CHUNK_BYTES:
+        inspection = folder.checkpoints.inspect(number, thorough=[name])
+    if name in inspection.damage:
+        whole_steps = folder.whole_checkpoints([part_of(name)], thorough=False)
+        raise refusal(folder.id, number, inspection.damage, whole_steps)
+    if name not in inspection.files:
+        raise NotFound(f'that checkpoint has no file "{name}"')
+    with file.open("rb") as opened:
+        opened.seek(offset)
+        return opened.read(_MAX_CHUNK_BYTES)
 
 
 def resolve_step(folder: RunFolder, step: str) -> int:
-    """The step of the checkpoint that `step` names: a number, "best" or "last"."""
-    steps = folder.checkpoints.steps()
+    """The step of the checkpoint that `step` names: a number, "best" or "last". It may be damaged, or gone."""
+    steps = folder.expected_checkpoints()
     if not steps:
         raise NotFound(f"run {folder.id} has no checkpoint")
     steps_by_name = {str(number): number for number in steps}
+    if step == "best" and folder.read().reason == RECORD_DAMAGED:
+        raise Damaged(f"{folder.record} is missing or damaged, so the best checkpoint is not known: name a step")
     if step.isalpha():  # finding the best step reads the run's files, which a number does not need
         steps_by_name["last"] = steps[-1]
-        steps_by_name["best"] = folder.best_step() or steps[-1]
+        steps_by_name["best"] = folder.best_step(steps) or steps[-1]
     if found := steps_by_name.get(step):
         return found
     raise NotFound(f'run {folder.id} has no checkpoint "{step}", but: best, last, {", ".join(map(str, steps))}')
 
 
-def _files_to_skip(folder: RunFolder, wanted: _EpisodeFilter) -> set[str]:
+def _files_to_skip(metrics: list[dict[str, Any]], wanted: _EpisodeFilter) -> set[str]:
     """The names of the episode files that cannot hold a match, found by using the run's metrics as an index."""
     if wanted.is_empty:
         return set()
-    rows = [row for row in folder.metrics() if "episodes" in row]
+    rows = [row for row in metrics if "episodes" in row]
     return {file_name(row["step"]) for row in rows if not wanted.may_match_step(row)}
 
 
@@ -220,18 +287,26 @@ def _recorded_env_name(env: str, env_ids: list[str]) -> str:
 
 
 def _describe_checkpoints(folder: RunFolder, steps: list[int]) -> list[Checkpoint]:
-    scores = folder.scores()
-    best_step = folder.best_step()
+    all_steps = folder.checkpoints.steps()
+    scores = folder.scores(all_steps)
+    best_step = folder.best_step(all_steps)
     checkpoints = []
     for step in steps:
         path = folder.checkpoints.path(step)
-        try:
-            files = (file for file in path.rglob("*") if file.is_file())
-            sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in files}
-            created = folder.checkpoints.progress(step)["created"]
-        except FileNotFoundError:  # a live run has just replaced this checkpoint
-            continue
-        checkpoints.append(
-            Checkpoint(step, created, reward=scores.get(step), best=step == best_step, folder=str(path), files=sizes)
-        )
+        inspection = folder.checkpoints.inspect(step)
+        with suppress(FileNotFoundError):
+            sizes = {name: (path / name).stat().st_size for name in inspection.files}
+            created = inspection.progress.get("created", "")
+            is_best = step == best_step
+            if path.exists():  # a live run may have just replaced this checkpoint
+                checkpoints.append(
+                    Checkpoint(step, created, scores.get(step), is_best, str(path), sizes, inspection.damage)
+                )
     return checkpoints
+
+
+def _first_few(texts: list[str]) -> list[str]:
+    """The first few texts, and then how many more there are."""
+    if len(texts) <= _MAX_FILES_NAMED:
+        return texts
+    return [*texts[:_MAX_FILES_NAMED], f"and {len(texts) - _MAX_FILES_NAMED:,} more files"]

@@ -4,12 +4,15 @@ The `runs` table is only an index of the runs' folders, so a run's process never
 """
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
 from rollyard.control.operation import Caller
-from rollyard.errors import InputError, NotFound, RollyardError
+from rollyard.errors import InputError, NotFound, RollyardError, Unavailable
 from rollyard.records import Run
 from rollyard.store.database import run_envs, runs, transaction
 from rollyard.store.runs import RunFolder
@@ -42,49 +45,61 @@ def find(caller: Caller, reference: str, *, write: bool = False) -> RunFolder:
     if len(rows) > 1:
         raise InputError(f'"{reference}" could be any of these, oldest first: {", ".join(row.id for row in rows)}')
     caller.require(rows[0].project, write=write)
-    return RunFolder(rows[0].id)
+    return RunFolder(rows[0].id, _as_indexed(rows[0]))
 
 
 def read_run(row: sa.Row[tuple[object, ...]]) -> Run:
     """Read the current state of an indexed run from its folder.
 
-    A missing or damaged folder gives a failed run, so that it does not hide the other runs and can still be deleted.
+    A folder that cannot be read gives a failed run, so that it does not hide the other runs and can still be deleted.
     """
-    folder = RunFolder(row.id)
+    indexed = _as_indexed(row)
+    folder = RunFolder(row.id, indexed)
     try:
         return folder.current()
-    except (FileNotFoundError, RollyardError, ValueError) as error:
-        return Run(
-            id=row.id,
-            name=row.name,
-            state="failed",
-            project=row.project,
-            model=row.model,
-            created="",
-            folder=str(folder.path),
-            reason=f"Its folder cannot be read: {error}",
-        )
+    except (FileNotFoundError, PermissionError, RollyardError) as error:
+        return replace(indexed, state="failed", folder=str(folder.path), reason=f"Its folder cannot be read: {error}")
 
 
 def refresh() -> list[Run]:
     """Update the indexed state of each live run from its folder. Returns the runs still live, in queue order."""
-    with transaction() as database:
-        rows = database.execute(runs.select().where(runs.c.state.in_(LIVE_STATES)).order_by(runs.c.queued)).all()
-    current_runs = [read_run(row) for row in rows]
-    for row, run in zip(rows, current_runs, strict=True):
-        if run.state != row.state:
-            not_resumed_since = runs.c.queued == row.queued
-            with transaction() as database:
-                database.execute(runs.update().where(runs.c.id == run.id, not_resumed_since).values(state=run.state))
-    return [run for run in current_runs if run.state in LIVE_STATES]
+    return [run for run in _read_indexed_as_live().values() if run.state in LIVE_STATES]
+
+
+def current_state() -> sa.ColumnElement[str]:
+    """An SQL expression for each run's state, which is right even if the index cannot be updated."""
+    states = {id: run.state for id, run in _read_indexed_as_live().items()}
+    return sa.case(states, value=runs.c.id, else_=runs.c.state) if states else runs.c.state
 
 
 def runs_using(envs: Collection[str]) -> dict[str, str]:
     """The state, by run id, of each run that refers to any of these environments."""
-    refresh()
+    query = sa.select(runs.c.id, current_state().label("state")).join(run_envs).where(run_envs.c.env.in_(envs))
     with transaction() as database:
-        query = sa.select(runs.c.id, runs.c.state).join(run_envs).where(run_envs.c.env.in_(envs))
         return {row.id: row.state for row in database.execute(query)}
+
+
+def _read_indexed_as_live() -> Mapping[str, Run]:
+    """Read the runs that the index has as live, by id and in queue order, and update their states there."""
+    with transaction() as database:
+        rows = database.execute(runs.select().where(runs.c.state.in_(LIVE_STATES)).order_by(runs.c.queued)).all()
+    current_runs = {row.id: read_run(row) for row in rows}
+    with suppress(Unavailable):  # on a full or read-only disk, the next reader finds the same in the folders
+        for row in rows:
+            state = current_runs[row.id].state
+            if state != row.state:
+                not_resumed_since = runs.c.queued == row.queued
+                with transaction() as database:
+                    database.execute(runs.update().where(runs.c.id == row.id, not_resumed_since).values(state=state))
+    return current_runs
+
+
+def _as_indexed(row: sa.Row[tuple[object, ...]]) -> Run:
+    """What the index knows of a run. The time at which it was last queued stands for its creation."""
+    queued = datetime.fromtimestamp(row.queued, UTC).isoformat(timespec="seconds")
+    return Run(
+        id=row.id, name=row.name, state=row.state, project=row.project, model=row.model, created=queued, folder=""
+    )
 
 
 def _no_such_run(database: sa.Connection, caller: Caller, reference: str) -> NotFound:

@@ -1,5 +1,6 @@
 """Operations that create, list, stop, resume and delete runs."""
 
+import logging
 import os
 import secrets
 import shutil
@@ -18,18 +19,22 @@ from rollyard.base.locks import Lock
 from rollyard.base.textfiles import read_text
 from rollyard.base.validation import validate
 from rollyard.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, IN_MEMORY, Cluster, Settings
-from rollyard.control import run_index, supervision
-from rollyard.control.names import with_project
+from rollyard.control import results, run_index, supervision
+from rollyard.control.names import checkpoint_name, with_project
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, paginate, threaded
 from rollyard.errors import Conflict, InputError, RollyardError
 from rollyard.records import Run, State
-from rollyard.store.checkpoints import OPTIMIZER, PROGRESS
+from rollyard.store import survey
+from rollyard.store.adapters import tokenizer_files
 from rollyard.store.database import run_envs, runs, transaction
-from rollyard.store.files import now
-from rollyard.store.runs import RunFolder
+from rollyard.store.files import Damaged, now
+from rollyard.store.runs import RECORD_DAMAGED, RunFolder
+from rollyard.store.verification import OPTIMIZER, PROGRESS, TO_LOAD, TO_RESUME, inspect_checkpoint, write_progress
 
 if TYPE_CHECKING:
     from rollyard.sft.formats import Demonstration
+
+log = logging.getLogger(__name__)
 
 MAX_DEMONSTRATIONS_BYTES = 128 << 20
 """The max size, in bytes, of the demonstrations that can be sent to a server."""
@@ -82,7 +87,10 @@ def resolve_settings(caller: Caller, settings: dict[str, Any]) -> dict[str, Any]
 @operation("POST", "/runs/{run}/resume")
 @threaded
 def resume_run(caller: Caller, run: Text, max_steps: Steps | None = None, cluster: dict[str, Any] | None = None) -> Run:
-    """Resume a run from its last checkpoint, in its own process. `cluster` has keys of [cluster] to change."""
+    """Resume a run in its own process, from its last checkpoint or from the one that `run` names as RUN@STEP.
+
+    `cluster` has keys of [cluster] to change.
+    """
     folder, lock = reopen(caller, run, max_steps, cluster)
     return _start_or_queue(caller, folder, lock)
 
@@ -103,10 +111,10 @@ def list_runs(
 
     `env` is a version, an environment, a folder or a URL. `model` and `name` match any part, ignoring case.
     """
-    run_index.refresh()
+    current_state = run_index.current_state()
     conditions = [run_index.visible_to(caller)]
     if state:
-        conditions.append(runs.c.state == state)
+        conditions.append(current_state == state)
     if project:
         conditions.append(runs.c.project == project)
     if model:
@@ -193,6 +201,7 @@ def create(
             max_steps=settings.max_steps,
         )
         folder.save(run)
+        folder.record_inputs()
         _add_to_index(run, settings.env_ids)
     except BaseException:
         shutil.rmtree(folder.path)
@@ -204,23 +213,38 @@ def create(
 def reopen(
     caller: Caller, reference: str, max_steps: int | None, cluster: dict[str, Any] | None
 ) -> tuple[RunFolder, Lock]:
-    """Queue an ended run again. Returns its folder and its lock, as `create` does."""
+    """Queue an ended run again. Returns its folder and its lock, as `create` does.
+
+    `reference` is RUN, or RUN@STEP to go back to an earlier checkpoint. RUN@0 goes back to the start.
+    """
     from rollyard.control import admission
 
-    folder = run_index.find(caller, reference, write=True)
+    name, step_name = checkpoint_name(reference)
+    folder = run_index.find(caller, name, write=True)
     lock = _lock_ended_run(folder, "there is nothing to resume")
     try:
         run = folder.read()
         settings = folder.settings()
-        last_step = max(folder.checkpoints.steps(), default=0)
+        last_step = max(folder.expected_checkpoints(), default=0)
+        named_steps = {"0": 0, "last": last_step}
+        step = named_steps[step_name] if step_name in named_steps else results.resolve_step(folder, step_name)
         settings = _with_overrides(settings, max_steps, cluster)
         settings.check_trainable()
-        if settings.max_steps < last_step or (run.state == "completed" and settings.max_steps == last_step):
-            raise InputError(f"run {run.id} has reached step {last_step}: pass a higher --max-steps to extend it")
+        _verify_resumable(folder, settings, step)
+        if settings.max_steps < step or (run.state == "completed" and settings.max_steps == step == last_step):
+            raise InputError(f"run {run.id} has reached step {step}: pass a higher --max-steps to extend it")
         admission.check_resumable(caller, settings)
         system_prompt = read_text(settings.system_prompt_file) if settings.system_prompt_file else None
         folder.save_settings(settings, system_prompt)
         folder.stop_request.unlink(missing_ok=True)
+        for damage in survey.damaged_files(folder, run, folder.metrics()):
+            _warn(folder, damage)
+        if run.reason == RECORD_DAMAGED:
+            folder.save(replace(run, reason=None))
+        folder.record_inputs()
+        if step < last_step:
+            _warn(folder, f"What came after step {step} is set aside in {folder.set_aside_after(step)}")
+            run = folder.save(replace(folder.read(), state="stopped", reason=f"Taken back to step {step}"))
         folder.save(replace(run, state="queued", reason=None, max_steps=settings.max_steps))
         try:
             with transaction() as database:
@@ -243,6 +267,26 @@ def discard(folder: RunFolder) -> None:
     with transaction() as database:
         database.execute(run_envs.delete().where(run_envs.c.run == folder.id))
         database.execute(runs.delete().where(runs.c.id == folder.id))
+
+
+def _verify_resumable(folder: RunFolder, settings: Settings, step: int) -> None:
+    """Raise `Damaged` unless all is whole that training reads when it goes on from `step`."""
+    if step:
+        folder.verify_checkpoint(step, TO_RESUME, thorough=True)
+    damage = [f"{name} {problem}" for name, problem in folder.input_damage(thorough=True).items()]
+    reads_start_weights = not step or (settings.kl_reference == "start" and settings.kl_coefficient > 0)
+    damage += survey.start_damage(folder, TO_LOAD if reads_start_weights else ["tokenizer"], thorough=True)
+    if damage:
+        raise Damaged(
+            f"run {folder.id} cannot be resumed: {'; '.join(damage)}. "
+            f"Restore that in {folder.path}, or train anew, with start_from"
+        )
+
+
+def _warn(folder: RunFolder, text: str) -> None:
+    """Warn whoever resumes a run: in this process, and in the run's log, which a server's client follows."""
+    log.warning("%s", text)
+    folder.add_to_log(f"Warning: {text}")
 
 
 def _uses_env(env: str) -> sa.ColumnElement[bool]:
@@ -317,15 +361,17 @@ def _copy_start_weights(source: Path, target: Path) -> None:
     is copied.
     """
     if source.is_relative_to(ensure_home()):
-        ignore = shutil.ignore_patterns(OPTIMIZER, PROGRESS)
-        shutil.copytree(source, target, ignore=ignore, copy_function=_link_or_copy)
+        for name in set(inspect_checkpoint(source, thorough=False).files) - {OPTIMIZER, PROGRESS}:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            _link_or_copy(source / name, target / name)
     else:
-        target.mkdir()
-        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *tokenizer_files(source)):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, target / name)
+    write_progress(target, {})
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:

@@ -7,6 +7,7 @@ All input is validated before torch is imported.
 import logging
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
@@ -31,7 +32,7 @@ from rollyard.rl.training.weight_sync import publisher, vllm_sender
 from rollyard.rl.wandb_logger import WandbLogger
 from rollyard.sft.dataset import Dataset
 from rollyard.sft.method import SupervisedFineTuning
-from rollyard.store.files import write_text
+from rollyard.store.files import is_disk_full, write_text
 from rollyard.store.runs import RunFolder
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,8 @@ async def execute(backend: LocalBackend, folder: RunFolder, job: Job | None, cal
 async def _train(job: Job, backend: LocalBackend, folder: RunFolder, callback: Callback) -> EarlyStop | None:
     """Build the run's components and its training method (RL or SFT), and run the step loop."""
     settings = job.settings
+    for warning in settings.warnings():
+        log.debug("Warning: %s", warning)  # for the run's log; whoever started the run has told the terminal
     custom_functions = await threaded(load_functions)(settings, job.functions)
     async with AsyncExitStack() as stack:
         components: Components[Any]
@@ -112,7 +115,7 @@ async def _local_components(
     settings = job.settings
     training, held_out = await open_task_sets(settings, job.env_objects, backend, stack, holder=f"run {folder.id}")
     callback.phase(f"Loading {settings.model}")
-    loaded = await assembly.load(settings, stack, trainable=True)
+    loaded = await assembly.load(settings, stack, trainable=True, start=folder.start)
 
     def components_with(sampler: Sampler, learner: Learner) -> Components[TaskSet]:
         policy = assembly.token_policy(loaded.tokenizer_info, sampler, settings)
@@ -131,7 +134,8 @@ async def _local_components(
     sampler = assembly.local_sampler(loaded.model, settings)
     yield_to_sampler = sampler.yield_to_sampler if settings.max_staleness else None
     learner = assembly.local_learner(loaded, settings, yield_to_sampler=yield_to_sampler)
-    return components_with(sampler, learner)
+    clear_cache = partial(loaded.model.worker.run, loaded.model.invalidate)
+    return replace(components_with(sampler, learner), clear_cache=clear_cache)
 
 
 async def _supervised_fine_tuning(
@@ -139,7 +143,7 @@ async def _supervised_fine_tuning(
 ) -> SupervisedFineTuning:
     """Build and prepare the SFT method, on the demonstrations in the run's folder."""
     maker = await example_maker(
-        settings, components.runner.initial_observation, components.training or components.held_out
+        settings, components.runner.initial_observation, components.training or components.held_out, folder.start
     )
     dataset = await threaded(Dataset)(folder.demonstrations, settings)
     method = SupervisedFineTuning(settings, dataset, maker, components.learner, callback)
@@ -193,6 +197,8 @@ def _failure_reason(error: Exception) -> str:
     reason = str(error) if isinstance(error, RollyardError) else one_line(error)
     if _is_out_of_memory(error):
         return f"Out of memory: lower micro_batch_tokens or limits.tokens ({reason:.300})"
+    if isinstance(error, OSError) and is_disk_full(error):
+        return f"The disk is full ({error}). Make room, and resume"
     return reason
 
 

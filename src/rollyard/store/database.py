@@ -73,6 +73,12 @@ def transaction() -> Iterator[sa.Connection]:
             yield connection
     except (sa.exc.OperationalError, sa.exc.InterfaceError) as error:
         raise Unavailable(f"the database cannot be used: {' '.join(str(error.orig).split())}") from None
+    except sa.exc.DatabaseError as error:
+        if type(error) is not sa.exc.DatabaseError:  # its subclasses are faults of one statement
+            raise
+        raise RollyardError(
+            f"the database is damaged ({error.orig}): restore it from a backup. Runs' weights are in {home / 'runs'}"
+        ) from None
 
 
 @cache

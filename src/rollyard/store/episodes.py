@@ -5,7 +5,7 @@ An episode's id is its file's name and its line's index, such as `step-000012:3`
 
 import os
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
@@ -13,16 +13,24 @@ from typing import Any
 
 from rollyard.errors import InputError
 from rollyard.records import EpisodeRecord, Group, Missing, RewardValue, Turn
-from rollyard.store.files import decode, encode, write_text
+from rollyard.store.files import Damaged, decode, encode, entries, is_partial, write_text
+from rollyard.store.integrity import MISSING
 
 _EPISODE_ID = re.compile(r"(step-\d{6,9}|eval-\d{6,9}-\d{1,9}):(\d{1,9})")
+_FILE_NAME = re.compile(r"(step-[0-9]{6,9}|eval-[0-9]{6,9}-[0-9]{1,9})\.jsonl")
+_MAX_COUNTED_BYTES = 64 << 10
+"""A larger file is checked by its last byte alone, since a cut is unlikely to fall on a line break."""
 
 
 class Episodes:
-    """The folder that holds one run's episodes."""
+    """The folder that holds one run's episodes. Reading skips what is damaged, and `damage` then names it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._met_damage: dict[str, str] = {}
+        """What reading has found wrong, by file."""
+        self._line_counts: dict[str, int] = {}
+        """The number of lines in each file that was read to its end."""
 
     def add(self, step: int, groups: Sequence[Group], *, evaluation: int | None = None) -> None:
         """Write the episodes of a step. For an evaluation, `evaluation` is the index of the held-out environment."""
@@ -47,27 +55,19 @@ class Episodes:
             start_line = int(after_line) + 1
         except (ValueError, IndexError):
             raise InputError(f'"{after}" is not an episode\'s id') from None
-        pattern = "*.jsonl" if step is None else f"*-{step:06}*.jsonl"
-        for key, file in sorted((_sort_key(file.stem), file) for file in self._folder.glob(pattern)):
-            file_step = key[0]
-            if key < start_key or step not in (None, file_step) or file.stem in skip:
+        for name in self.names():
+            key = _sort_key(name)
+            if key < start_key or step not in (None, step_of(name)) or name in skip:
                 continue
             first_line = start_line if key == start_key else 0
-            with suppress(FileNotFoundError), file.open("rb") as lines:
-                for index, line in islice(enumerate(lines), first_line, None):
-                    yield {"id": f"{file.stem}:{index}", "step": file_step} | decode(line, file)
+            for index, line in islice(self._lines(name), first_line, None):
+                yield from self._decoded(name, index, line)
 
     def group(self, name: str, number: int) -> list[dict[str, Any]]:
         """The episodes of one group in the file `name`. Other groups' lines are skipped without being parsed."""
-        file = self._path(name)
         line_prefix = encode({"group": number}).removesuffix("}\n").encode() + b","
-        with suppress(FileNotFoundError), file.open("rb") as lines:
-            return [
-                {"id": f"{name}:{index}", "step": _step_of(name)} | decode(line, file)
-                for index, line in enumerate(lines)
-                if line.startswith(line_prefix)
-            ]
-        return []
+        lines = ((index, line) for index, line in self._lines(name) if line.startswith(line_prefix))
+        return [episode for index, line in lines for episode in self._decoded(name, index, line)]
 
     def group_of(self, id: str) -> list[dict[str, Any]]:
         """All the episodes of the group that an episode is in. The list is empty if the id is unknown."""
@@ -76,17 +76,68 @@ class Episodes:
             return []
         name = match[1]
         index = int(match[2])
-        file = self._path(name)
-        with suppress(FileNotFoundError), file.open("rb") as lines:
-            for line in islice(lines, index, index + 1):
-                return self.group(name, decode(line, file)["group"])
+        for _, line in islice(self._lines(name), index, index + 1):
+            for episode in self._decoded(name, index, line):
+                return self.group(name, episode["group"])
         return []
+
+    def names(self) -> list[str]:
+        """The names of the episode files, in the order in which they were written."""
+        return sorted((file.stem for file in entries(self._folder) if _FILE_NAME.fullmatch(file.name)), key=_sort_key)
+
+    def strays(self) -> list[Path]:
+        """What else is in the folder, such as a user's copy of a file."""
+        return [path for path in entries(self._folder) if not (_FILE_NAME.fullmatch(path.name) or is_partial(path))]
+
+    def damage(self, expected: Mapping[str, int | None]) -> dict[Path, str]:
+        """What is wrong with any of these files, given how many episodes each should hold, if that is known."""
+        problems = {name: self._met_damage.get(name) or self._shortfall(name, expected[name]) for name in expected}
+        return {self._path(name): problem for name, problem in problems.items() if problem}
+
+    def files_after(self, step: int) -> list[Path]:
+        return [self._path(name) for name in self.names() if step_of(name) > step]
 
     def forget_after(self, step: int) -> None:
         """Delete the episodes of later steps, and any half-written files."""
-        for file in self._folder.glob("*"):
-            if file.suffix != ".jsonl" or _step_of(file.stem) > step:
-                file.unlink()
+        for file in (*self.files_after(step), *filter(is_partial, entries(self._folder))):
+            file.unlink()
+
+    def _lines(self, name: str) -> Iterator[tuple[int, bytes]]:
+        """Yield a file's lines, each with its index."""
+        count = 0
+        try:
+            with suppress(FileNotFoundError), self._path(name).open("rb") as file:
+                for count, line in enumerate(file, 1):
+                    yield count - 1, line
+                self._line_counts[name] = count
+        except OSError as error:
+            self._met_damage[name] = f"cannot be read ({error.strerror})"
+
+    def _decoded(self, name: str, index: int, line: bytes) -> Iterator[dict[str, Any]]:
+        """Yield the episode on a line, unless the line is damaged."""
+        try:
+            yield {"id": f"{name}:{index}", "step": step_of(name)} | decode(line, self._path(name))
+        except Damaged:
+            self._met_damage.setdefault(name, f"is damaged in line {index + 1}")
+
+    def _shortfall(self, name: str, expected: int | None) -> str | None:
+        """Say if a file is missing or cut short, without reading much of it."""
+        try:
+            with self._path(name).open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                is_small = size <= _MAX_COUNTED_BYTES
+                file.seek(0 if is_small else size - 1)
+                ending = file.read()
+        except FileNotFoundError:
+            return MISSING
+        except OSError as error:
+            return f"cannot be read ({error.strerror})"
+        if not ending.endswith(b"\n"):
+            return "is cut short"
+        count = ending.count(b"\n") if is_small else self._line_counts.get(name)
+        if count and expected and count < expected:
+            return f"has {count} of its {expected} episodes"
+        return None
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.jsonl"
@@ -103,7 +154,8 @@ def _sort_key(name: str) -> tuple[int, ...]:
     return int(parts[1]), *map(int, parts[2:])
 
 
-def _step_of(name: str) -> int:
+def step_of(name: str) -> int:
+    """The step in a file's name."""
     return _sort_key(name)[0]
 
 

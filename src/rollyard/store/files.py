@@ -1,9 +1,12 @@
 """Crash-safe reading and writing of stored files. Every JSON record carries the version of its format."""
 
+import errno
 import json
 import os
+import re
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,11 @@ from typing import Any
 from rollyard.errors import RollyardError
 
 FORMAT = 1
+_PARTIAL_NAME = re.compile(r".+\.[0-9a-f]{8}\.partial")
+
+
+class Damaged(RollyardError):
+    """A stored file is missing, or is not as it was written."""
 
 
 def now() -> str:
@@ -25,8 +33,35 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
         flush(partial)
         partial.replace(path)
+    except OSError as error:  # it names the temporary file, or none
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def is_partial(path: Path) -> bool:
+    """Whether a file is one that `write_text` has not finished."""
+    return bool(_PARTIAL_NAME.fullmatch(path.name))
+
+
+def entries(folder: Path) -> list[Path]:
+    """The files and folders in a folder, by name. A folder that is missing has none."""
+    return sorted(folder.glob("*"))
+
+
+def is_disk_full(error: OSError) -> bool:
+    """Whether a write failed because the disk, or the user's quota on it, is full."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def explain_os_error(error: OSError) -> str:
+    """The error's message, with the cause and the remedy if a disk is full or read-only."""
+    if is_disk_full(error):
+        return f"The disk is full ({error}). Make room, and try again"
+    if error.errno == errno.EROFS:
+        return f"The disk is read-only ({error}). Work on one that can be written"
+    return str(error)
 
 
 def flush(path: Path) -> None:
@@ -49,7 +84,7 @@ def decode(text: bytes, source: Path) -> dict[str, Any]:
         row: dict[str, Any] = json.loads(text)
         is_newer = row.pop("format") > FORMAT
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise RollyardError(f"{source} is damaged") from None
+        raise Damaged(f"{source} is damaged") from None
     if is_newer:
         raise RollyardError(f"{source} was written by a newer Rollyard: upgrade to read it")
     return row
@@ -63,15 +98,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return decode(path.read_bytes(), path)
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path, *, skip_damaged: bool = False) -> list[dict[str, Any]]:
     """The records of a JSON Lines file, or none if it does not exist.
 
     An unterminated last line is ignored: it is still being written, or its writer died.
     """
     if not path.exists():
         return []
-    complete_lines = path.read_bytes().split(b"\n")[:-1]
-    return [decode(line, path) for line in complete_lines]
+    rows = []
+    for line in path.read_bytes().split(b"\n")[:-1]:
+        try:
+            rows.append(decode(line, path))
+        except Damaged:
+            if not skip_damaged:
+                raise
+    return rows
 
 
 def append_line(path: Path, row: Mapping[str, Any]) -> None:

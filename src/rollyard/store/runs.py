@@ -6,9 +6,11 @@ holds the lock for as long as it lives.
 
 import logging
 import os
+import shutil
+import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cache
@@ -16,32 +18,48 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
+from rollyard.base.escapes import spell_out
 from rollyard.base.home import home
 from rollyard.base.locks import Lock, try_lock
 from rollyard.base.textfiles import read_toml
 from rollyard.base.validation import validate
 from rollyard.config import Settings
+from rollyard.errors import InputError
 from rollyard.records import Run
 from rollyard.store.checkpoints import Checkpoints
 from rollyard.store.episodes import Episodes
-from rollyard.store.files import FORMAT, append_line, encode, read_json, read_lines, write_json, write_text
+from rollyard.store.files import FORMAT, Damaged, append_line, encode, read_json, read_lines, write_json, write_text
+from rollyard.store.integrity import MISSING, damage_of, fingerprint
+from rollyard.store.logs import CARRIAGE_RETURN
+from rollyard.store.verification import TO_RESUME, Part, damage_to, refusal
 
 PROCESS_DIED = "Its process died: it was killed, ran out of memory, or the machine restarted"
 """The `reason` of a run whose process ended without recording a final state."""
+RECORD_DAMAGED = "Its run.json is missing or damaged, so its evaluations and how it ended are not known"
+"""The `reason` of a run that was pieced together from its other files."""
 _RESERVE_BYTES = 256 << 10
 _TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 _DERIVED_FIELDS = ("folder", "weights")
 """The fields of a `Run` that are computed on reading, and not stored."""
+_UNREADABLE = (Damaged, ValidationError, FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 
 
 class RunFolder:
-    """Reads and writes the files of one run."""
+    """Reads and writes the files of one run.
 
-    def __init__(self, id: str) -> None:
+    `indexed` is what the database knows of the run. With it, the run can be read even if `run.json` is damaged.
+    """
+
+    def __init__(self, id: str, indexed: Run | None = None) -> None:
         self.id = id
+        self._indexed = indexed
         self.path = home() / "runs" / id
+        self.record = self.path / "run.json"
+        self.settings_file = self.path / "settings.toml"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.system_prompt = self.path / "system_prompt.txt"
         self.episodes = Episodes(self.path / "episodes")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.log = self.path / "log.txt"
@@ -65,7 +83,12 @@ class RunFolder:
 
     def read(self) -> Run:
         """The run as last saved. Its state may be "running" even though its process has died: see `current`."""
-        run = _run_validator().validate_python(read_json(self.path / "run.json") | {"folder": ""})
+        try:
+            run = _run_validator().validate_python(read_json(self.record) | {"folder": ""})
+        except _UNREADABLE:
+            if not self._indexed:
+                raise Damaged(f"{self.record} is missing or damaged") from None
+            run = self._pieced_together(self._indexed)
         steps = self.checkpoints.steps()
         weights = str(self.checkpoints.path(steps[-1])) if steps else None
         return replace(run, folder=str(self.path), weights=weights)
@@ -88,7 +111,7 @@ class RunFolder:
 
     def save(self, run: Run) -> Run:
         fields = {name: value for name, value in asdict(run).items() if name not in _DERIVED_FIELDS}
-        write_json(self.path / "run.json", fields)
+        write_json(self.record, self._stored() | fields)
         return run
 
     def update(self, **changes: Any) -> Run:
@@ -102,16 +125,27 @@ class RunFolder:
     def end(self, state: str, reason: str | None) -> Run:
         """Free the reserved space, and record the run's final state in its log and in `run.json`."""
         (self.path / "reserve").unlink(missing_ok=True)
+        explanation = f". {reason}" if reason else ""
+        with suppress(OSError):  # the state matters more than the log
+            self.add_to_log(f"Run {self.id} {state}{explanation}")
+        return self.update(state=state, reason=reason)
+
+    def add_to_log(self, text: str) -> None:
+        """Append a line to the log, with a timestamp."""
         with self.log.open("a", encoding="utf-8", errors="replace") as log:
             log.write(_fresh_line_prefix(self.log))
-            explanation = f". {reason}" if reason else ""
-            log.write(f"{time.strftime(_TIME_FORMAT)} Run {self.id} {state}{explanation}\n")
-        return self.update(state=state, reason=reason)
+            log.write(f"{time.strftime(_TIME_FORMAT)} {spell_out(text)}\n")
 
     def settings(self) -> Settings:
         """The run's saved settings. `system_prompt_file` points to the run's own copy of the prompt."""
-        file = self.path / "settings.toml"
-        settings = validate(Settings, read_toml(file), file)
+        try:
+            values = read_toml(self.settings_file)
+        except InputError as error:
+            raise Damaged(str(error)) from None
+        # A file that was cut can still be valid TOML, and then defaults would take the place of the lost settings.
+        if "shard" not in values.get("cluster", {}):
+            raise Damaged(f"{self.settings_file} is cut short: it lacks its last setting, cluster.shard")
+        settings = validate(Settings, values, self.settings_file)
         prompt_file = self.path / settings.system_prompt_file if settings.system_prompt_file else None
         return settings.model_copy(update={"system_prompt_file": prompt_file})
 
@@ -119,37 +153,87 @@ class RunFolder:
         """Save the settings with a copy of the system prompt, so that the run does not depend on the user's file."""
         prompt_file = None
         if system_prompt:
-            prompt_file = Path("system_prompt.txt")
-            write_text(self.path / prompt_file, system_prompt)
+            prompt_file = Path(self.system_prompt.name)
+            write_text(self.system_prompt, system_prompt)
         settings = settings.model_copy(update={"system_prompt_file": prompt_file})
-        write_text(self.path / "settings.toml", f"# format = {FORMAT}\n{settings.as_toml()}")
+        write_text(self.settings_file, f"# format = {FORMAT}\n{settings.as_toml()}")
+
+    def record_inputs(self) -> None:
+        """Record the checksums of the system prompt and the demonstrations, which a resumed run reads again."""
+        files = (self.system_prompt, self.demonstrations)
+        self._store(inputs={file.name: fingerprint(file) for file in files if file.exists()})
+
+    def input_damage(self, *, thorough: bool) -> dict[str, str]:
+        """What is wrong with the files that `record_inputs` recorded, by name."""
+        inputs = self._stored().get("inputs", {})
+        problems = {name: damage_of(self.path / name, inputs[name], thorough=thorough) for name in inputs}
+        return {name: problem for name, problem in problems.items() if problem}
 
     def metrics(self) -> list[dict[str, Any]]:
-        return read_lines(self.path / "metrics.jsonl")
+        """The metrics of each step, but for any whose line is damaged."""
+        return read_lines(self.metrics_file, skip_damaged=True)
 
     def add_metrics(self, metrics: dict[str, Any]) -> None:
-        append_line(self.path / "metrics.jsonl", metrics)
+        append_line(self.metrics_file, metrics)
 
-    def rewind(self) -> int:
-        """Discard everything recorded after the last checkpoint, to resume from it. Returns the checkpoint's step."""
-        steps = self.checkpoints.steps()
-        step = max(steps, default=0)
+    def expected_checkpoints(self) -> list[int]:
+        """The steps that have a checkpoint, or would have if its folder had not gone missing."""
+        stored = self._stored()
+        # The first release kept no list, but a completed run has a checkpoint of its last step.
+        last = [stored["step"]] if stored.get("state") == "completed" and stored.get("step") else []
+        return sorted({*stored.get("checkpoints", last), *self.checkpoints.steps()})
+
+    def keep_checkpoints(self, steps: Collection[int]) -> None:
+        """Delete all other checkpoints, and record which ones there should be."""
+        self._store(checkpoints=sorted(steps))
         self.checkpoints.keep_only(steps)
-        self.episodes.forget_after(step)
-        write_text(self.path / "metrics.jsonl", "".join(encode(row) for row in self.metrics() if row["step"] <= step))
-        self.update(step=step, evals=[report for report in self.read().evals if (report.step or 0) <= step])
-        return step
 
-    def scores(self) -> dict[int, float]:
-        """The scores that rank the checkpoints, by step.
+    def verify_checkpoint(self, step: int, parts: Collection[Part], *, thorough: bool) -> None:
+        """Raise `Damaged`, and offer another checkpoint, unless these parts of a checkpoint are whole."""
+        damage = self.checkpoint_damage(step, thorough=thorough)
+        if damage_to(parts, damage):
+            whole_steps = self.whole_checkpoints(parts, thorough=thorough)
+            raise refusal(self.id, step, damage, whole_steps, resuming=parts == TO_RESUME)
+
+    def whole_checkpoints(self, parts: Collection[Part], *, thorough: bool) -> list[int]:
+        """The steps of the checkpoints in which these parts are whole."""
+        damage = {step: self.checkpoints.inspect(step, thorough=thorough).damage for step in self.checkpoints.steps()}
+        return [step for step in damage if not damage_to(parts, damage[step])]
+
+    def checkpoint_damage(self, step: int, *, thorough: bool = False) -> dict[str, str]:
+        """What is wrong with a checkpoint, by the name of the file, or of the folder if that is gone."""
+        if not self.checkpoints.has(step):
+            return {self.checkpoints.path(step).name: MISSING}
+        return self.checkpoints.inspect(step, thorough=thorough).damage
+
+    def rewind(self, step: int) -> None:
+        """Discard the metrics, evaluations and episodes from after a checkpoint's step, to resume from it."""
+        self.keep_checkpoints(self.checkpoints.steps())
+        self.update(step=step, evals=[report for report in self.read().evals if (report.step or 0) <= step])
+        write_text(self.metrics_file, "".join(encode(row) for row in self.metrics() if row["step"] <= step))
+        self.episodes.forget_after(step)
+
+    def set_aside_after(self, step: int) -> Path:
+        """Rewind to an earlier step, after saving all that came later in a new folder. Returns that folder."""
+        aside = Path(tempfile.mkdtemp(prefix=f"after-step-{step}-", dir=self.path))
+        for file in (self.record, self.metrics_file):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(file, aside / file.name)
+        later_checkpoints = [self.checkpoints.path(later) for later in self.checkpoints.steps() if later > step]
+        for path in (*self.episodes.files_after(step), *later_checkpoints):
+            shutil.move(path, aside / path.name)
+        self.rewind(step)
+        return aside
+
+    def scores(self, steps: Collection[int]) -> dict[int, float]:
+        """The scores that rank these checkpoints, by step.
 
         They are mean held-out rewards if any checkpoint has one, and otherwise each step's training reward.
         """
-        steps = self.checkpoints.steps()
         held_out = defaultdict(list)
         for report in self.read().evals:
             if report.step in steps and report.reward is not None:
-                held_out[report.step].append(report.reward)
+                held_out[report.step or 0].append(report.reward)
         if held_out:
             return {step: fmean(rewards) for step, rewards in held_out.items()}
         return {
@@ -158,11 +242,10 @@ class RunFolder:
             if row["step"] in steps and row.get("reward") is not None
         }
 
-    def best_step(self) -> int | None:
-        """The checkpoint with the highest score or, if none has a score, with the lowest held-out loss."""
-        steps = self.checkpoints.steps()
+    def best_step(self, steps: Collection[int]) -> int | None:
+        """Which of these checkpoints has the highest score or, if none has a score, the lowest held-out loss."""
         losses = {report.step or 0: report.loss for report in self.read().evals if report.step in steps}
-        scores = self.scores() or {step: -loss for step, loss in losses.items() if loss is not None}
+        scores = self.scores(steps) or {step: -loss for step, loss in losses.items() if loss is not None}
         return max(scores, key=lambda step: (scores[step], step), default=None)
 
     @contextmanager
@@ -181,6 +264,25 @@ class RunFolder:
             with suppress(OSError):
                 handler.close()
 
+    def _stored(self) -> dict[str, Any]:
+        """The content of `run.json`, which has more than the fields of a `Run`. Empty if it is damaged."""
+        with suppress(*_UNREADABLE):
+            return read_json(self.record)
+        return {}
+
+    def _store(self, **values: Any) -> None:
+        write_json(self.record, read_json(self.record) | values)
+
+    def _pieced_together(self, indexed: Run) -> Run:
+        """The run as the database and its other files describe it."""
+        steps = [*self.checkpoints.steps(), *(row["step"] for row in self.metrics())]
+        run = replace(indexed, state="failed", reason=RECORD_DAMAGED, step=max(steps, default=0))
+        with suppress(Damaged, InputError):
+            settings = self.settings()
+            envs = [ref.id for ref in settings.env]
+            run = replace(run, method=settings.method, envs=envs, max_steps=settings.max_steps)
+        return run
+
 
 def _fresh_line_prefix(log: Path) -> str:
     """What to append to a log so that the next text starts a line.
@@ -191,8 +293,8 @@ def _fresh_line_prefix(log: Path) -> str:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - 4096))
         unfinished_line = file.read().rpartition(b"\n")[2]
-    if b"\r" in unfinished_line:
-        return "\r"
+    if CARRIAGE_RETURN.encode() in unfinished_line:
+        return CARRIAGE_RETURN
     return "\n" if unfinished_line else ""
 
 
@@ -201,7 +303,7 @@ class _RunLogHandler(logging.FileHandler):
 
     def format(self, record: logging.LogRecord) -> str:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        return f"{time.strftime(_TIME_FORMAT)} {prefix}{record.getMessage()}"
+        return f"{time.strftime(_TIME_FORMAT)} {prefix}{spell_out(record.getMessage())}"
 
     def handleError(self, record: logging.LogRecord) -> None:
         """Ignore the error. If the disk is full, the run's next write will report it."""

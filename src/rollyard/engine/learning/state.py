@@ -6,7 +6,7 @@ import torch
 
 from rollyard.engine.learning.process_group import ProcessGroup, full_tensor, shard_like
 from rollyard.engine.model.language_model import LanguageModel
-from rollyard.store.checkpoints import OPTIMIZER
+from rollyard.store.verification import OPTIMIZER
 
 
 def save(

@@ -7,19 +7,25 @@ knowing which groups have been used restores both the random state and the task 
 import logging
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import anyio
+from pydantic import TypeAdapter
 
 from rollyard.config import Settings
 from rollyard.engine.learning.interface import Learner
 from rollyard.errors import RollyardError, TrainerLost, one_line
 from rollyard.records import Message
-from rollyard.rl.training.early_stopping import EarlyStop
+from rollyard.rl.training.early_stopping import EarlyStop, StoppingState
 from rollyard.store.runs import RunFolder
+from rollyard.store.verification import TO_RESUME
 
 log = logging.getLogger(__name__)
+
+_STORED_KEYS = {"had_signal": "learned", "early_stop": "stall"}
+"""The keys in checkpoint.json of the fields of `Progress` that have another name there."""
 
 
 @dataclass(frozen=True)
@@ -38,16 +44,24 @@ class Progress:
     """Whether any step has had something to learn from."""
     tasks: list[int | None] = field(default_factory=list)
     """The number of tasks in each environment, on which the task order depends."""
+    stopping: StoppingState = field(default_factory=StoppingState)
+    """The counts that decide an early stop."""
     early_stop: EarlyStop | None = None
     """The early stop, if this step ended the run with one."""
     preamble: list[Message] = field(default_factory=list)
     """For SFT, the messages before every demonstration. Serving reads them here, as such a run stores no episodes."""
 
+    def as_stored(self) -> dict[str, Any]:
+        return {_STORED_KEYS.get(name, name): value for name, value in asdict(self).items()}
 
-def _stored(progress: Progress) -> dict[str, Any]:
-    """The progress under the keys that the stored format has."""
-    stored_keys = {"had_signal": "learned", "early_stop": "stall"}
-    return {stored_keys.get(name, name): value for name, value in asdict(progress).items()}
+    @staticmethod
+    def from_stored(stored: dict[str, Any]) -> "Progress":
+        """The inverse of `as_stored`. A field that an earlier release did not store gets its default."""
+        keys = {name: _STORED_KEYS.get(name, name) for name in asdict(Progress())}
+        values = {name: stored[key] for name, key in keys.items() if key in stored}
+        values["stopping"] = TypeAdapter(StoppingState).validate_python(values.get("stopping", {}))
+        values["early_stop"] = EarlyStop(*values["early_stop"]) if values["early_stop"] else None
+        return Progress(**values)
 
 
 class Checkpointer:
@@ -64,7 +78,10 @@ class Checkpointer:
         The run's records of later steps are discarded.
         """
         folder = self._folder
-        step = folder.rewind()
+        step = max(folder.checkpoints.steps(), default=0)
+        if step:
+            await anyio.to_thread.run_sync(partial(folder.verify_checkpoint, step, TO_RESUME, thorough=True))
+        folder.rewind(step)
         start_is_kl_reference = self._settings.kl_reference == "start" and self._settings.kl_coefficient > 0
         if folder.start.exists() and (start_is_kl_reference or not step):
             await self._learner.restore(folder.start, 0)
@@ -74,33 +91,23 @@ class Checkpointer:
             return Progress(tasks=list(task_counts))
 
         log.info("Resuming from the checkpoint of step %d", step)
-        saved = folder.checkpoints.progress(step)
-        await self._learner.restore(folder.checkpoints.path(step), saved["version"])
-        if saved["tasks"] != list(task_counts):
+        saved = Progress.from_stored(folder.checkpoints.progress(step))
+        await self._learner.restore(folder.checkpoints.path(step), saved.version)
+        if saved.tasks != list(task_counts):
             log.warning(
-                "The number of tasks has changed from %s to %s, and so has their order", saved["tasks"], task_counts
+                "The number of tasks has changed from %s to %s, and so has their order", saved.tasks, task_counts
             )
-        return Progress(
-            step=step,
-            version=saved["version"],
-            groups=saved["groups"],
-            pending=saved["pending"],
-            had_signal=saved["learned"],
-            tasks=list(task_counts),
-            early_stop=EarlyStop(*saved["stall"]) if saved["stall"] else None,
-        )
+        return replace(saved, tasks=list(task_counts))
 
     async def save(self, progress: Progress) -> None:
         """Write a checkpoint, unless this is step 0 or the step already has one. Writing cannot be cancelled."""
         checkpoints = self._folder.checkpoints
-        if not progress.step or checkpoints.path(progress.step).exists():
+        if not progress.step or checkpoints.has(progress.step):
             return
         try:
-            with (
-                anyio.CancelScope(shield=True),
-                checkpoints.writing(progress.step, _stored(progress)) as staging_folder,
-            ):
+            with anyio.CancelScope(shield=True), checkpoints.staging(progress.step) as staging_folder:
                 await self._learner.save(staging_folder)
+                await anyio.to_thread.run_sync(checkpoints.commit, progress.step, progress.as_stored())
         except TrainerLost:
             raise
         except Exception as error:  # each library raises its own type of error for a full disk
@@ -111,6 +118,16 @@ class Checkpointer:
             ) from None
 
     def prune(self) -> None:
-        """Delete all checkpoints but the best one and the latest `checkpoints.keep`."""
-        latest = self._folder.checkpoints.steps()[-self._settings.checkpoints.keep :]
-        self._folder.checkpoints.keep_only({*latest, self._folder.best_step() or 0})
+        """Delete all checkpoints but the best one and the latest `checkpoints.keep`.
+
+        A damaged checkpoint does not take a whole one's place.
+        """
+        checkpoints = self._folder.checkpoints
+        steps = checkpoints.steps()
+        whole_steps = [step for step in steps if not checkpoints.inspect(step).damage]
+        self._folder.keep_checkpoints(self._latest_and_best(steps) | self._latest_and_best(whole_steps))
+
+    def _latest_and_best(self, steps: list[int]) -> set[int]:
+        latest = set(steps[-self._settings.checkpoints.keep :])
+        best = self._folder.best_step(steps)
+        return latest | {best} if best else latest

@@ -42,6 +42,8 @@ class Components(Generic[TaskListT]):
     """Sends the learner's weights to samplers that have copies of their own."""
     start_learner: Callable[[], Awaitable[None]] = _do_nothing
     """Replaces the learner's processes if they have died."""
+    clear_cache: Callable[[], Awaitable[None]] = _do_nothing
+    """Empties the KV cache of a sampler in this process, as an update does."""
 
 
 class Batch(Protocol):
@@ -108,7 +110,7 @@ class TrainingLoop:
                 self._published_version = None
         except BaseException:
             if self._savable_progress:
-                with suppress(RollyardError):  # a failure to save must not hide the error that ended the run
+                with suppress(RollyardError, OSError):  # a failure to save must not hide what ended the run
                     await self._checkpointer.save(self._savable_progress)
                     self._checkpointer.prune()
             raise
@@ -136,6 +138,8 @@ class TrainingLoop:
 
         self.callback.phase(f"Step {step}/{self.settings.max_steps}: updating")
         updates = await self._update(batch.minibatches, adam, before.version)
+        if not updates:
+            await self.components.clear_cache()
 
         metrics, after = self.method.record(batch, updates, before)
         metrics["learning_rate"] = adam.learning_rate

@@ -22,7 +22,7 @@ from rollyard.rl.rollout.buffer import RolloutBuffer
 from rollyard.rl.rollout.groups import training_order
 from rollyard.rl.training import policy_gradient
 from rollyard.rl.training.checkpointing import Progress
-from rollyard.rl.training.early_stopping import EarlyStopping, RewardRanges, all_rewards_declare_max
+from rollyard.rl.training.early_stopping import EarlyStopping, all_rewards_declare_max
 from rollyard.rl.training.logprob_check import check_vllm_logprobs, logprob_differences
 from rollyard.rl.training.loop import Components
 from rollyard.rl.training.policy_gradient import EpisodeMinibatch, example_of, turn_tokens_of
@@ -68,14 +68,13 @@ class ReinforcementLearning:
         self._callback = callback
         self._custom_loss = functions.get("loss")
         self._advantage = functions.get("advantage") or ADVANTAGE_FUNCTIONS[settings.advantage]
-        self._reward_ranges = RewardRanges()
 
     @asynccontextmanager
     async def running_from(self, progress: Progress) -> AsyncIterator[None]:
         """Open the rollout buffer at the place in the task order where `progress` left it."""
         settings = self._settings
         mix = [(tasks, env.weight) for tasks, env in zip(self._components.training, settings.env, strict=True)]
-        self._early_stopping = EarlyStopping(settings.patience, self._reward_ranges, had_signal=progress.had_signal)
+        self._early_stopping = EarlyStopping(settings.patience, progress.stopping, had_signal=progress.had_signal)
         self._buffer = RolloutBuffer(
             self._components.runner,
             training_order(mix, settings.seed),
@@ -104,20 +103,21 @@ class ReinforcementLearning:
     def record(
         self, batch: RolloutBatch, updates: Sequence[Update], before: Progress
     ) -> tuple[dict[str, Any], Progress]:
-        """Compute the step's metrics, store its episodes, and decide whether to stop early."""
+        """Decide whether to stop early, compute the step's metrics, and store its episodes."""
         step = before.step + 1
-        metrics = self._metrics(batch, updates, step, before.version)
-        self._episode_store.add(step, [*batch.groups, *batch.stale_groups])
-
         early_stop = self._early_stopping.observe(batch.groups)
         if not early_stop and step == self._settings.max_steps:
             early_stop = self._early_stopping.conclude()
+
+        metrics = self._metrics(batch, updates, step, before.version)
+        self._episode_store.add(step, [*batch.groups, *batch.stale_groups])
 
         after = replace(
             before,
             groups=self._buffer.groups_started,
             pending=self._buffer.pending,
             had_signal=self._early_stopping.had_signal,
+            stopping=self._early_stopping.state,
             early_stop=early_stop,
         )
         return metrics, after
@@ -198,8 +198,7 @@ class ReinforcementLearning:
             training_seconds=time.monotonic() - batch.sampled_at,
         )
         metrics |= _logprob_metrics(batch, updates, version)
-        self._reward_ranges.observe(episodes)
-        metrics["perfect"] = sum(self._reward_ranges.is_perfect(episode) for episode in episodes)
+        metrics["perfect"] = sum(self._early_stopping.is_perfect(episode) for episode in episodes)
         metrics["max_declared"] = all_rewards_declare_max(episodes)
         return metrics
 

@@ -9,14 +9,16 @@ from urllib.parse import urlencode
 from pydantic import TypeAdapter, ValidationError
 from starlette.requests import Request
 
-from rollyard.checks.diagnosis import diagnose, time_spent
+from rollyard.checks.diagnosis import time_spent
 from rollyard.control import leases, results, run_index, runs, searches, versions
 from rollyard.control.operation import Caller, LocalBackend, Number, Page, Text, threaded
 from rollyard.control.search_charts import search_charts
 from rollyard.errors import InputError, NotFound
 from rollyard.records import Fate, Outcome, Report, Run, State
 from rollyard.server.dashboard import curves, tokens
+from rollyard.store import survey
 from rollyard.store.episodes import file_name
+from rollyard.store.files import Damaged
 from rollyard.store.runs import RunFolder
 
 _PAGE_SIZE = 50
@@ -96,7 +98,7 @@ async def show_run(request: PageRequest) -> View:
         last_step=steps[-1] if steps else None,
         episode_count=sum(step.get("episodes", 0) for step in steps),
         seconds_by_phase=time_spent(steps),
-        diagnoses=await threaded(diagnose)(run, steps, folder.episodes),
+        diagnoses=await request.backend.call(results.diagnose_run, run.id),
         charts=await threaded(curves.run_charts)(run, steps),
     )
 
@@ -104,8 +106,11 @@ async def show_run(request: PageRequest) -> View:
 async def show_settings(request: PageRequest) -> View:
     run, folder = await request.find_run()
     checkpoints = await request.backend.call(results.list_checkpoints, run.id)
-    settings = await threaded(folder.settings)()
-    return _view("settings", run=run, settings=settings.as_toml(), checkpoints=checkpoints)
+    try:
+        settings = (await threaded(folder.settings)()).as_toml()
+    except Damaged as error:
+        settings = str(error)
+    return _view("settings", run=run, settings=settings, checkpoints=checkpoints)
 
 
 async def show_log(request: PageRequest) -> View:
@@ -150,6 +155,7 @@ async def list_episodes(request: PageRequest) -> View:
         "episodes",
         run=run,
         episodes=page.items,
+        damaged=page.damaged,
         next_page_url=request.next_page_url(page),
         filters=filters,
         outcomes=get_args(Outcome),
@@ -187,11 +193,14 @@ async def show_task(request: PageRequest) -> View:
     for report in first_and_latest:
         group = await threaded(folder.episodes.group)(_evaluation_file(run, report), task)
         columns.append((report, group))
+    damaged = [damage for report in first_and_latest for damage in await _episode_damage(run, folder, report.step)]
     if not any(group for _, group in columns):
-        raise NotFound(f"there is no held-out task {task}")
+        raise NotFound("; ".join([f"there is no held-out task {task}", *damaged]))
     first_report, first_group = columns[0]
     task_count = first_report.episodes // max(1, len(first_group))
-    return _view("task", run=run, columns=columns, envs=envs, env=env, task=task, task_count=task_count)
+    return _view(
+        "task", run=run, columns=columns, envs=envs, env=env, task=task, task_count=task_count, damaged=damaged
+    )
 
 
 async def list_environments(request: PageRequest) -> View:
@@ -234,7 +243,13 @@ async def _find_episode(request: PageRequest) -> tuple[Run, RunFolder, list[dict
     for episode in group:
         if episode["id"] == episode_id:
             return run, folder, group, episode
-    raise NotFound(f'run {run.id} has no episode "{episode_id}"')
+    damaged = [damage for damage in await _episode_damage(run, folder) if episode_id.partition(":")[0] in damage]
+    raise NotFound("; ".join([f'run {run.id} has no episode "{episode_id}"', *damaged]))
+
+
+@threaded
+def _episode_damage(run: Run, folder: RunFolder, step: int | None = None) -> list[str]:
+    return survey.episode_damage(folder, run, folder.metrics(), step)
 
 
 def _evaluation_file(run: Run, report: Report) -> str:

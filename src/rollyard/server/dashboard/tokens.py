@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from rollyard.store.files import Damaged
+from rollyard.store.integrity import damage_of
+
 _PROBABILITY_BAND_EDGES = (0.02, 0.2, 0.6, 0.95)
 _MAX_SAMPLED_TOKENS_SHOWN = 20_000
 
@@ -79,4 +82,6 @@ def _token_texts(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[str]:
 
 @lru_cache(4)
 def _load_tokenizer(file: Path) -> Tokenizer:
+    if problem := damage_of(file, None, thorough=False):
+        raise Damaged(f"{file} {problem}, so the tokens cannot be shown")
     return Tokenizer.from_file(str(file))

@@ -1,0 +1,127 @@
+"""Finding the damaged and the stray files in a run's folder. This is quick: no large file is read through."""
+
+import glob
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rollyard.errors import InputError
+from rollyard.records import Run
+from rollyard.store.episodes import file_name, step_of
+from rollyard.store.files import Damaged, entries, is_partial
+from rollyard.store.integrity import MISSING
+from rollyard.store.runs import PROCESS_DIED, RECORD_DAMAGED, RunFolder
+from rollyard.store.verification import TO_LOAD, Part, damage_to, inspect_checkpoint
+
+Metrics = Sequence[Mapping[str, Any]]
+
+_OWN_NAMES = {
+    *("run.json", "settings.toml", "system_prompt.txt", "demonstrations.jsonl", "metrics.jsonl", "tokenizer.json"),
+    *("log.txt", "lock", "stop", "reserve", "episodes", "checkpoints", "start", "adapters", "work", "wandb"),
+}
+_ENDING_BYTES = 256 << 10
+
+
+def damaged_files(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:
+    """A sentence for each file of the run that is missing or damaged. Read `run` before `metrics`."""
+    found = list(_checkpoint_damage(folder))
+    if run.reason == RECORD_DAMAGED:
+        found.append(f"{folder.record.name} is missing or damaged")
+    try:
+        found += start_damage(folder, TO_LOAD, thorough=False)
+    except (Damaged, InputError) as error:  # from reading the settings
+        found.append(str(error).replace(f"{folder.path}{os.sep}", ""))
+    found += [f"{name} {problem}" for name, problem in folder.input_damage(thorough=False).items()]
+    found += metrics_damage(folder, run, metrics)
+    found += episode_damage(folder, run, metrics)
+    found += log_damage(folder, run)
+    if (run.step or run.evals) and not _ending(folder.tokenizer, 8).rstrip().endswith(b"}"):
+        found.append(f"{folder.tokenizer.name} is missing or cut short")
+    return found
+
+
+def stray_files(folder: RunFolder) -> list[str]:
+    """The paths, from the run's folder, of what Rollyard does not use: in that folder, or beside it under its id."""
+    strays = [path for path in entries(folder.path) if path.name not in _OWN_NAMES and not is_partial(path)]
+    strays += folder.checkpoints.strays()
+    for step in folder.checkpoints.steps():
+        strays += [folder.checkpoints.path(step) / name for name in folder.checkpoints.inspect(step).strays]
+    strays += folder.episodes.strays()
+    strays += sorted(set(folder.path.parent.glob(f"*{glob.escape(folder.id)}*")) - {folder.path})
+    return [os.path.relpath(path, folder.path) for path in strays]
+
+
+def start_damage(folder: RunFolder, parts: Collection[Part], *, thorough: bool) -> list[str]:
+    """What is wrong with these parts of the run's copy of `start_from`, if it has that setting."""
+    if not folder.settings().checkpoints.start_from:
+        return []
+    if not folder.start.is_dir():
+        return [f"{folder.start.name} {MISSING}"]
+    inspection = inspect_checkpoint(folder.start, thorough=thorough)
+    damage = damage_to(parts, inspection.damage)
+    if not inspection.progress:  # there is no telling whether the weights came with a tokenizer
+        damage = damage_to(["weights"], damage) | {name: damage[name] for name in inspection.files if name in damage}
+    return [f"{folder.start.name}/{name} {problem}" for name, problem in damage.items()]
+
+
+def metrics_damage(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:
+    """Name the finished steps that have no metrics. Read `run` before `metrics`."""
+    missing = sorted(set(range(1, run.step + 1)) - {row["step"] for row in metrics})
+    return [f"{folder.metrics_file.name} has lost {_name_steps(missing)}"] if missing else []
+
+
+def episode_damage(folder: RunFolder, run: Run, metrics: Metrics, step: int | None = None) -> list[str]:
+    """What is wrong with the episode files of one step, or of all. It includes the damage that reading has met."""
+    counts: dict[str, int | None] = dict.fromkeys(folder.episodes.names())
+    if run.method == "rl":
+        counts |= dict.fromkeys(file_name(finished) for finished in range(1, run.step + 1))
+    counts |= {file_name(row["step"]): sum(row["fates"].values()) for row in metrics if "fates" in row}
+    reports_by_step: Counter[int] = Counter()
+    for report in run.evals:
+        evaluated_step = report.step or 0
+        if report.episodes:
+            counts[file_name(evaluated_step, reports_by_step[evaluated_step])] = report.episodes
+        reports_by_step[evaluated_step] += 1
+    wanted = {name: count for name, count in counts.items() if step in (None, step_of(name))}
+    return [f"{file.relative_to(folder.path)} {problem}" for file, problem in folder.episodes.damage(wanted).items()]
+
+
+def log_damage(folder: RunFolder, run: Run) -> list[str]:
+    """Say if the log is missing, or lacks the line with which the run ended."""
+    if not folder.log.is_file():
+        return [f"{folder.log.name} {MISSING}"]
+    has_logged_end = run.state not in ("queued", "running") and run.reason not in (PROCESS_DIED, RECORD_DAMAGED)
+    if has_logged_end and f"Run {run.id} {run.state}".encode() not in _ending(folder.log, _ENDING_BYTES):
+        return [f"{folder.log.name} is cut short"]
+    return []
+
+
+def _checkpoint_damage(folder: RunFolder) -> Iterator[str]:
+    for step in folder.expected_checkpoints():
+        path = folder.checkpoints.path(step).relative_to(folder.path)
+        damage = folder.checkpoint_damage(step)
+        if damage and step in folder.expected_checkpoints():  # a live run may have just pruned it
+            for name, problem in damage.items():
+                yield f"{path if name == path.name else path / name} {problem}"
+
+
+def _ending(file: Path, size: int) -> bytes:
+    """The last `size` bytes of a file, or none if it cannot be read."""
+    try:
+        with file.open("rb") as opened:
+            opened.seek(max(0, file.stat().st_size - size))
+            return opened.read()
+    except OSError:
+        return b""
+
+
+def _name_steps(steps: Sequence[int]) -> str:
+    """Ascending steps in words, such as "steps 2, 5 to 9"."""
+    spans = []
+    for _, numbered in groupby(enumerate(steps), key=lambda pair: pair[1] - pair[0]):
+        span = [step for _, step in numbered]
+        spans.append(f"{span[0]} to {span[-1]}" if len(span) > 1 else str(span[0]))
+    return f"{'steps' if len(steps) > 1 else 'step'} {', '.join(spans)}"
