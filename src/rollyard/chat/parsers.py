@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rollyard.base.json_schemas import JsonSchema
 from rollyard.chat.tool_calls import function_call
 from rollyard.records import FunctionCall, ToolSchema
 
@@ -21,6 +22,17 @@ PYTHON_TAG = "<|python_tag|>"
 _JSON = json.JSONDecoder(strict=False)  # models put real line breaks inside strings
 _SPACE = re.compile(r"\s*")
 _PYTHON_TO_JSON = {"True": "true", "False": "false", "None": "null"}
+_JSON_CALL_START = rf'(?<={CALL})\s*\{{|\{{\s*"(?:name|parameters|type":\s*"function)"'
+_XML_CALL_START = rf"{CALL}\s*<function="
+_XML_CALL = re.compile(
+    rf"{_XML_CALL_START}(?:(?!{_XML_CALL_START}).)*?</parameter>\s*</function>\s*(?={END_CALL}|{END_THINK}|\Z)",
+    re.DOTALL,
+)
+"""A well-formed call in the XML format that has arguments, up to its closing tag."""
+_CALL_UP_TO_ARGUMENTS = re.compile(
+    rf'{_XML_CALL_START}[^>]*>\s*<parameter=|\s*\{{\s*"name":\s*"[^"]*",\s*"(?:arguments|parameters)":\s*\{{'
+)
+_XML_VALUE_END = re.compile(r"</parameter>(?=\s*(?:<parameter=|\Z))")
 
 
 Parser = Callable[[str, Sequence[ToolSchema]], tuple[str, list[FunctionCall]]]
@@ -30,48 +42,40 @@ Parser = Callable[[str, Sequence[ToolSchema]], tuple[str, list[FunctionCall]]]
 def split_reasoning(text: str, *, starts_in_reasoning: bool = False) -> tuple[str | None, str]:
     """Split a reply into its reasoning (None if it has none) and the rest.
 
-    `starts_in_reasoning` says that the prompt ended with an open `<think>`.
+    `starts_in_reasoning` says that the prompt ended with an open `<think>`. A tag in a call's argument is only text.
     """
-    before_close, close_tag, _ = text.partition(END_THINK)
-    if starts_in_reasoning or (close_tag and THINK not in before_close):
+    first_tag = _find_tag(text, 0, THINK, END_THINK)
+    if starts_in_reasoning or text.startswith(END_THINK, first_tag):
         text = THINK + text
-    blocks: list[str] = []
-
-    def extract_block(match: re.Match[str]) -> str:
-        if match[1] is None:  # a tool call, kept whole because its arguments may mention the tags
-            return match[0]
-        blocks.append(match[1].strip())
-        return ""
-
-    rest = re.sub(rf"{CALL}.*?(?:{END_CALL}|\Z)|{THINK}(.*?)(?:{END_THINK}|\Z)", extract_block, text, flags=re.DOTALL)
+    blocks = []
+    rest = []
+    position = 0
+    while position < len(text):
+        start = _find_tag(text, position, THINK, CALL)
+        if text.startswith(THINK, start):
+            rest.append(text[position:start])
+            block, _, _ = text[start + len(THINK) :].partition(END_THINK)
+            blocks.append(block.strip())
+            position = start + len(THINK) + len(block) + len(END_THINK)
+        else:  # a call, which is kept whole even if it is malformed
+            end = _find_tag(text, start, END_CALL)
+            rest.append(text[position:end])
+            position = end
     if not blocks:
         return None, text
-    return "\n\n".join(blocks), rest.strip()
+    return "\n\n".join(blocks), "".join(rest).strip()
 
 
 def parse_hermes(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[FunctionCall]]:
     """Parse `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, as Qwen2.5, Qwen3 and Hermes write."""
-    prose = []
-    calls = []
-    position = 0
-    while (tag_start := text.find(CALL, position)) >= 0:
-        prose.append(text[position:tag_start])
-        body_start = tag_start + len(CALL)
-        # Looking for the closing tag after the JSON lets a string inside it hold that tag.
-        _, json_end = _decode_json(text, body_start)
-        body_end = text.find(END_CALL, json_end)
-        if body_end < 0:
-            body_end = len(text)
-        calls.append(_parse_json_call(text[body_start:body_end]))
-        position = body_end + len(END_CALL)
-    prose.append(text[position:])
-    return "".join(prose), calls
+    prose, bodies = _split_calls(text)
+    return prose, [_parse_json_call(body) for body in bodies]
 
 
 def parse_qwen3_xml(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[FunctionCall]]:
     """Parse `<tool_call><function=NAME><parameter=KEY>value</parameter></function></tool_call>`."""
-    parts = re.split(rf"{CALL}(.*?)(?:{END_CALL}|\Z)", text, flags=re.DOTALL)
-    return "".join(parts[::2]), [_parse_xml_call(body, tools) for body in parts[1::2]]
+    prose, bodies = _split_calls(text)
+    return prose, [_parse_xml_call(body, tools) for body in bodies]
 
 
 def parse_llama3_json(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list[FunctionCall]]:
@@ -96,6 +100,41 @@ def parse_llama3_json(text: str, tools: Sequence[ToolSchema]) -> tuple[str, list
 PARSERS: dict[str, Parser] = {"hermes": parse_hermes, "qwen3_xml": parse_qwen3_xml, "llama3_json": parse_llama3_json}
 
 
+def _find_tag(text: str, position: int, *tags: str) -> int:
+    """Where the next of the tags starts, outside any call's arguments. The text's length if none does."""
+    pattern = re.compile("|".join([*tags, _XML_CALL_START, _JSON_CALL_START]))
+    while match := pattern.search(text, position):
+        if match[0] in tags:
+            return match.start()
+        position = max(match.end(), _call_end(text, match.start()))
+    return len(text)
+
+
+def _call_end(text: str, start: int) -> int:
+    """Where the JSON or the XML of the call at `start` ends, or `start` if it is malformed.
+
+    The arguments of a call that was cut, or that is still being streamed, reach to the end of the text.
+    """
+    xml_call = _XML_CALL.match(text, start)
+    end = xml_call.end() if xml_call else _decode_json(text, start)[1]
+    is_unfinished = end == start and _CALL_UP_TO_ARGUMENTS.match(text, start) and text.find(END_CALL, start) < 0
+    return len(text) if is_unfinished else end
+
+
+def _split_calls(text: str) -> tuple[str, list[str]]:
+    """The text outside `<tool_call>` tags, and the text inside each pair. The last pair may be left open."""
+    prose = []
+    bodies = []
+    position = 0
+    while (start := text.find(CALL, position)) >= 0:
+        end = _find_tag(text, start, END_CALL)
+        prose.append(text[position:start])
+        bodies.append(text[start + len(CALL) : end])
+        position = end + len(END_CALL)
+    prose.append(text[position:])
+    return "".join(prose), bodies
+
+
 def _decode_json(text: str, start: int) -> tuple[Any, int]:
     """The JSON value at `start` and where it ends. If there is no valid JSON there, None and `start`."""
     try:
@@ -118,18 +157,23 @@ def _parse_xml_call(body: str, tools: Sequence[ToolSchema]) -> FunctionCall:
     if not function:
         return function_call("", "{}")
     name = function[1].strip()
-    *elements, tail = function[2].split("</parameter>")
+    *elements, tail = _XML_VALUE_END.split(function[2])
     if tail.strip():
         return function_call("", "{}")
     texts: list[tuple[str, str]] = []
     for element in elements:
         match = re.match(r"\s*<parameter=([^>\n]*)>\n?(.*)", element, flags=re.DOTALL)
-        if not match:
+        if not match or _has_doubtful_tags(match[2]):
             return function_call("", "{}")
         texts.append((match[1].strip(), match[2].removesuffix("\n")))
-    schema = _parameters_schema(name, tools)
-    arguments = {key: _parse_xml_value(text, schema.get("properties", {}).get(key, {})) for key, text in texts}
-    return function_call(name, arguments)
+    schema = JsonSchema(_parameters_schema(name, tools))
+    return function_call(name, {key: _parse_xml_value(key, text, schema) for key, text in texts})
+
+
+def _has_doubtful_tags(value: str) -> bool:
+    """Whether a value's text could as well be the rest of a malformed call: another parameter, or another call."""
+    _, _, after_closing_tag = value.partition("</parameter>")
+    return "<parameter=" in after_closing_tag or bool(re.search(_XML_CALL_START, value))
 
 
 def _parameters_schema(name: str, tools: Sequence[ToolSchema]) -> Any:
@@ -140,12 +184,16 @@ def _parameters_schema(name: str, tools: Sequence[ToolSchema]) -> Any:
     return {}
 
 
-def _parse_xml_value(text: str, schema: dict[str, Any]) -> Any:
-    """A parameter's value. The format has no quotes, so only the schema can tell the string "7" from the number."""
-    if any("string" in option.get("type", "") for option in schema.get("anyOf", [schema])):
-        return text
+def _parse_xml_value(key: str, text: str, schema: JsonSchema) -> Any:
+    """A parameter's value. The format has no quotes, so only the schema can tell the string "7" from the number.
+
+    Where the schema allows both, the value is the number, or whatever else the text spells in JSON.
+    """
     literal = text.strip()
     literal = _PYTHON_TO_JSON.get(literal, literal)
     value, end = _decode_json(literal, 0)
-    is_json = 0 < end == len(literal)
-    return value if is_json else text
+    if not 0 < end == len(literal):
+        return text
+    if not isinstance(value, str) and schema.allows_property(key, value):
+        return value
+    return text if schema.allows_property(key, text) else value

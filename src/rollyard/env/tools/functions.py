@@ -37,6 +37,7 @@ def class_of(target: object) -> type | None:
 def tool_function(function: Callable[..., Any], name: str) -> ToolFunction:
     """Wrap a typed Python function as a tool."""
     signature = Signature(function, name)
+    function = signature.taking_keywords(function)
 
     async def run(context: ToolContext, arguments: dict[str, Any], timeout: float) -> Any:
         # Through the episode, the function can reach a world, whose objects may be tied to its thread.
@@ -75,19 +76,24 @@ def stateful_toolset(factory: Callable[[], Any], cls: type, timeout: float) -> T
     return Toolset([replace(method, lane=factory, prepare=open_once) for method in methods])
 
 
+def _is_tool(member: object) -> bool:
+    return getattr(member, _TOOL_ATTRIBUTE, False) is True
+
+
 def _tool_methods(cls: type, find_instance: Callable[[ToolContext], tuple[Any, WorkerThread]]) -> list[ToolFunction]:
     """The methods marked `@tool`, in the order of their definition.
 
     `find_instance` gives the object to call them on, and the thread to call them in.
     """
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
-    names = [name for name in members if getattr(getattr(cls, name, None), _TOOL_ATTRIBUTE, False) is True]
+    # `@tool` may be above or below `@staticmethod` and `@classmethod`.
+    names = [name for name, member in members.items() if _is_tool(member) or _is_tool(getattr(cls, name, None))]
     if reserved := [name for name in names if name in _LIFECYCLE_METHODS]:
         raise InputError(f"{cls.__name__}.{reserved[0]} is Rollyard's to call, so it cannot be a tool: rename it")
 
     def as_tool_function(name: str) -> ToolFunction:
         takes_self = not isinstance(members[name], staticmethod | classmethod)
-        signature = Signature(getattr(cls, name), name, is_method=takes_self)
+        signature = Signature(getattr(cls, name), name, owner=cls, takes_self=takes_self)
 
         async def run(context: ToolContext, arguments: dict[str, Any], timeout: float) -> Any:
             instance, worker = find_instance(context)
