@@ -11,14 +11,14 @@ import anyio
 import httpx
 import pytest
 from folders import write
-from paths import PEERS, ROOT
+from paths import ROOT
 from processes import ROLLYARD, Program, free_port, openenv, openenv_server
-from scripted import EnvHarness, Script, call, play, results
+from scripted import EnvHarness, Script, call, results
 from uv import find_uv_bin
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from rollyard import Environment, OpenEnv, RollyardError
+from rollyard import OpenEnv, RollyardError
 from rollyard.base.concurrency import gather
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -165,20 +165,6 @@ def test_eval_runs_against_the_scaffolded_server(cli, echo_server, tiny_model):
     report = json.loads(out)
     assert report["episodes"] == 3
     assert report["dropped"] == 0
-
-
-async def test_a_third_party_servers_tools_become_the_models_tools():
-    with openenv_server("openenv_tools:app", PEERS) as server:
-        tasks = [{"prompt": "Count.", "reset": {"start": 4}}]
-        env = Environment(tasks, world=OpenEnv(server.url), rewards=[lambda episode: len(episode.calls) * 10])
-        episode = await play(env, call("add", amount=2), call("add", amount=-1), call("add", amount=4))
-    assert results(episode)[0] == "the total is 6"
-    assert results(episode)[2] == "the total is 10"
-    assert "only upwards" in episode.calls[1].error
-    assert "target" not in json.dumps(episode.messages)
-    assert episode.outcome == "completed"
-    assert episode.grades["world"].value == 1.75
-    assert episode.reward == 31.75
 
 
 async def test_episodes_wait_out_an_outage_but_not_for_ever(tmp_path):

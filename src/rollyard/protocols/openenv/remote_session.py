@@ -52,8 +52,9 @@ class RemoteSession:
         rules = self._task_set.settings.model_dump(include={"limits", "rewards"}, exclude_none=True)
         observation = self._read_observation(await self._connection.connect_and_send(frame("reset", reset | rules)))
         limits = observation.limits or Limits()
+        is_done = observation.ended_by is not None
         return InitialObservation(
-            observation.messages, observation.tools, limits, observation.preamble, observation.ask
+            observation.messages, observation.tools, limits, observation.preamble, observation.ask, is_done
         )
 
     async def step(self, reply: Message, usage: Usage | None = None) -> Observation:

@@ -3,6 +3,7 @@
 The server's tools become the model's tools. If it lists none, its action becomes a single tool, `act`.
 """
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,94 +11,147 @@ from typing import Any
 
 import httpx
 
-from rollyard.chat.tool_calls import InvalidCall
 from rollyard.env.openenv import OpenEnv
+from rollyard.env.text import as_text
 from rollyard.env.tools.interface import EPISODE_LANE, ToolContext, ToolFailure, ToolFunction, Toolset
+from rollyard.env.tools.mcp_content import result_text
 from rollyard.errors import Unavailable, one_line
+from rollyard.protocols.openenv.actions import ActionSender, Data, ServerEpisode, SessionEnded, example_actions
 from rollyard.protocols.openenv.connections import ConnectionPool
-from rollyard.protocols.openenv.frames import Connection, FrameError, decode_response, frame
+from rollyard.protocols.openenv.frames import FrameError, decode_response, frame
 from rollyard.records import Episode, Step
 
+log = logging.getLogger(__name__)
+
 _ACTION_TOOL_NAME = "act"
+_HOW_TO_ACT = f'Act by calling the tool "{_ACTION_TOOL_NAME}". A reply without a tool call ends the episode.'
 
 
 async def build_world(server: OpenEnv, timeout: float) -> tuple[type, Toolset]:
-    """Return a world class, and the tools through which the model acts on the server.
-
-    Each episode has a connection of its own, which its `ToolContext` holds.
-    """
+    """Return a world class, and the tools through which the model acts on the server."""
     pool = ConnectionPool(server, timeout)
-    reset_observations: dict[Episode, Any] = {}
-
-    async def begin_episode(context: ToolContext) -> None:
-        """Connect, and reset the server's environment.
-
-        This is not in `World.reset`, which has a timeout: the wait for a full server must have none.
-        """
-        connection = pool.new_connection()
-        context.tool_state[pool] = connection
-        context.stack.push_async_callback(connection.close)
-        keywords = context.episode.task.get("reset") or {}
-        if not isinstance(keywords, Mapping):
-            raise Unavailable(f'the task\'s "reset" must be an object of keywords, not {keywords!r:.80}')
-        reset = {"seed": context.episode.rng.getrandbits(31), **keywords}
-        try:
-            data = decode_response(await connection.connect_and_send(frame("reset", reset)))
-        except FrameError as error:
-            raise Unavailable(f"{pool.url} could not reset: {error}") from None
-        reset_observations[context.episode] = _without_metadata(data.get("observation"))
-        context.stack.callback(reset_observations.pop, context.episode)
+    # An action that timed out may still take effect, and earn a reward that would never be seen. So `enforces_timeout`
+    # turns off the usual tool timeout, which the episode would survive.
+    tool_function = partial(ToolFunction, lane=EPISODE_LANE, enforces_timeout=True)
+    if tools := await _list_tools(pool):
+        episodes = _Episodes(server, pool, [_tool_action(tools[0]["name"], {})], how_to_act=None)
+        functions = []
+        for tool in tools:
+            run = partial(episodes.act, tool["name"])
+            functions.append(tool_function(tool["name"], tool.get("description") or "", tool["input_schema"], run))
+    else:
+        schema = await _fetch_action_schema(pool)
+        description = schema.pop("description", "Act in the environment.")
+        episodes = _Episodes(server, pool, example_actions(schema), how_to_act=_HOW_TO_ACT)
+        functions = [tool_function(_ACTION_TOOL_NAME, description, schema, partial(episodes.act, None))]
 
     class World:
         """Shows the model the server's first observation, and ends the episode at a reply with no tool call."""
 
-        async def reset(self, episode: Episode) -> Any:
-            if observation := reset_observations[episode]:
-                return observation
-            return None if episode.task.get("prompt") else "Begin."
+        async def reset(self, episode: Episode) -> Step:
+            return episodes.first_step(episode)
 
         async def step(self, reply: str) -> Step:
-            return Step(done=True)
+            return Step(reward=server.quit_reward, done=True)
 
-    async def run(
-        tool_name: str | None, context: ToolContext, arguments: dict[str, Any], timeout: float
+    return World, Toolset(functions, begin=episodes.begin)
+
+
+class _Episodes:
+    """The episodes that are running on a server, each over a connection of its own."""
+
+    def __init__(self, server: OpenEnv, pool: ConnectionPool, examples: list[Data], how_to_act: str | None) -> None:
+        self._server = server
+        self._pool = pool
+        self._sender = ActionSender(pool, examples)
+        self._how_to_act = how_to_act
+        self._running: dict[Episode, ServerEpisode] = {}
+        self._has_warned = False
+
+    async def begin(self, context: ToolContext) -> None:
+        """Connect, and reset the server's environment.
+
+        This is not in `World.reset`, which has a timeout: the wait for a full server must have none.
+        """
+        episode = context.episode
+        keywords = episode.task.get("reset") or {}
+        if not isinstance(keywords, Mapping):
+            raise Unavailable(f'the task\'s "reset" must be an object of keywords, not {keywords!r:.80}')
+        connection = self._pool.new_connection()
+        context.stack.push_async_callback(connection.close)
+        self._running[episode] = await self._sender.reset(connection, {"seed": episode.rng.getrandbits(31), **keywords})
+        context.stack.callback(self._running.pop, episode)
+
+    def first_step(self, episode: Episode) -> Step:
+        """The server's first observation, and how to act. Its reward counts only if it ends the episode."""
+        response = self._running[episode].first_response
+        step = self._as_step(response)
+        parts = []
+        if step.message:
+            parts.append(as_text(step.message))
+        elif not episode.task.get("prompt"):
+            self._warn_of_hidden_metadata(response)
+            parts.append("Begin.")
+        if step.done:
+            return replace(step, message="\n\n".join(parts))
+        if self._how_to_act:
+            parts.append(self._how_to_act)
+        return Step("\n\n".join(parts))
+
+    async def act(
+        self, tool_name: str | None, context: ToolContext, arguments: dict[str, Any], timeout: float
     ) -> Step | ToolFailure:
         """Call one of the server's tools. With no `tool_name`, send the arguments as the action itself."""
-        action = {"type": "call_tool", "tool_name": tool_name, "arguments": arguments} if tool_name else arguments
-        data = await _send_action(context.tool_state[pool], action)
-        reward = 0 if data.get("reward") is None else data["reward"]
-        step = Step(_without_metadata(data.get("observation")), reward, bool(data.get("done")))
+        action = _tool_action(tool_name, arguments) if tool_name else arguments
+        try:
+            response = await self._sender.send(self._running[context.episode], action)
+        except SessionEnded as error:
+            return ToolFailure(f"Error: {error}", Step(reward=self._server.quit_reward, done=True))
+        step = self._as_step(response)
         return _tool_result(step) if tool_name else step
 
-    # An action that timed out may still take effect, and earn a reward that would never be seen. So `enforces_timeout`
-    # turns off the usual tool timeout, which the episode would survive.
-    tool_function = partial(ToolFunction, lane=EPISODE_LANE, enforces_timeout=True)
-    functions = [
-        tool_function(tool["name"], tool.get("description") or "", tool["input_schema"], partial(run, tool["name"]))
-        for tool in await _list_tools(pool)
-    ]
-    if not functions:
-        schema = await _fetch_action_schema(pool)
-        description = schema.pop("description", "Act in the environment.")
-        functions = [tool_function(_ACTION_TOOL_NAME, description, schema, partial(run, None))]
-    return World, Toolset(functions, begin=begin_episode)
+    async def end(self, context: ToolContext) -> None:
+        await self._sender.confirm_server_works(self._running[context.episode])
+
+    def _as_step(self, response: Data) -> Step:
+        """A response as a `Step`, whose message is the observation with only the metadata that the model may see."""
+        observation = response.get("observation")
+        if isinstance(observation, dict):
+            observation = {key: value for key, value in observation.items() if key != "metadata"}
+            if shown := self._shown_metadata(response):
+                observation["metadata"] = shown
+        reward = 0 if response.get("reward") is None else response["reward"]
+        return Step(observation, reward, bool(response.get("done")))
+
+    def _shown_metadata(self, response: Data) -> Data:
+        keys = self._server.show_metadata
+        if isinstance(keys, bool):
+            return _metadata(response) if keys else {}
+        return {key: value for key, value in _metadata(response).items() if key in keys}
+
+    def _warn_of_hidden_metadata(self, response: Data) -> None:
+        """Warn once if a first observation, of which the model sees nothing, has metadata."""
+        metadata = _metadata(response)
+        if metadata and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The task has no prompt, and the first observation of %s has only metadata (%s), which the model does "
+                "not see. Give the task a prompt, or name the keys to show in OpenEnv(url, show_metadata=[...])",
+                self._pool.url,
+                ", ".join(metadata),
+            )
 
 
-async def _send_action(connection: Connection, action: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Send a `step` frame, and return the response's data. An action that the server rejects raises `InvalidCall`."""
-    try:
-        return decode_response(await connection.send(frame("step", action)))
-    except FrameError as error:
-        if error.code == "VALIDATION_ERROR":
-            raise InvalidCall(str(error)) from None
-        raise Unavailable(f"the OpenEnv server failed: {error}") from None
+def _metadata(response: Data) -> Data:
+    """A response's metadata, which a server may send inside the observation or beside it."""
+    for holder in (response.get("observation"), response):
+        if isinstance(holder, dict) and isinstance(holder.get("metadata"), dict) and holder["metadata"]:
+            return dict(holder["metadata"])
+    return {}
 
 
-def _without_metadata(observation: Any) -> Any:
-    """Remove an observation's metadata, which is not meant for the model and may hold the answer."""
-    if not isinstance(observation, dict):
-        return observation
-    return {key: value for key, value in observation.items() if key != "metadata"}
+def _tool_action(name: str, arguments: Data) -> Data:
+    return {"type": "call_tool", "tool_name": name, "arguments": arguments}
 
 
 def _tool_result(step: Step) -> Step | ToolFailure:
@@ -108,12 +162,17 @@ def _tool_result(step: Step) -> Step | ToolFailure:
         if details.get("error_type") == "transport_error":
             raise Unavailable(f"the OpenEnv server cannot reach its tool: {details.get('message')}")
         return ToolFailure(f"Error: {details.get('message')}", step)
-    result = observation.get("result", step.message)
+    if "result" not in observation:
+        return step
+    result = observation["result"]
     if isinstance(result, dict) and isinstance(result.get("content"), list):  # an MCP result
-        text = "\n".join(str(part.get("text", "")) for part in result["content"] if isinstance(part, dict))
+        blocks = [block for block in result["content"] if isinstance(block, dict)]
+        text = result_text(blocks, result.get("structured_content", result.get("structuredContent")))
         if result.get("is_error") or result.get("isError"):
             return ToolFailure(f"Error: {text}", step)
-        result = text or result.get("structured_content") or ""
+        result = text
+    if "metadata" in observation:
+        result = f"{as_text(result)}\n{as_text({'metadata': observation['metadata']})}"
     return replace(step, message=result)
 
 

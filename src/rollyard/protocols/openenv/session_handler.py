@@ -46,6 +46,8 @@ class SessionHandler:
         self._state = SessionState()
         self._max_turns = 0
         self._num_tool_calls = 0
+        self._result_of_reset: bytes | None = None
+        """The last frame of an episode that ended in its reset. It answers a client that steps all the same."""
 
     async def answer(self, text: str | bytes) -> bytes | None:
         """Return the response to a frame, or None if it is a `close` frame. A failure becomes an error frame."""
@@ -77,12 +79,14 @@ class SessionHandler:
         match kind:
             case "reset":
                 return await self._reset(validate(Reset, data, "reset"))
+            case "step" | "finish" if self._result_of_reset:
+                return self._result_of_reset
             case "step":
                 return await self._step(validate(Action, data, "step"))
             case "finish":
                 finish = validate(Finish, data, "finish")
                 cut = finish.cut.as_message(self._num_tool_calls) if finish.cut else None
-                return await self._end_episode([], finish.outcome, cut)
+                return _observation_frame(*await self._end_episode([], finish.outcome, cut))
             case "state":
                 return frame("state", self._state)
             case "describe":
@@ -113,6 +117,7 @@ class SessionHandler:
         if tasks.size and task >= tasks.size:
             raise InputError(f"there is no task {task}: they are numbered from 0 to {tasks.size - 1}")
         await self.close()
+        self._result_of_reset = None
 
         settings = _with_client_overrides(tasks.settings, reset)
         self._session = replace(tasks, settings=settings).session()
@@ -121,24 +126,38 @@ class SessionHandler:
         self._max_turns = initial.limits.turns
         self._num_tool_calls = 0
         self._state = SessionState(reset.episode_id or str(uuid.uuid4()))
-        return _observation_frame(
-            WireObservation(initial.messages, initial.tools, initial.limits, initial.preamble_length, initial.ask)
+        observation = WireObservation([])
+        reward = None
+        if initial.done:
+            observation, reward = await self._end_episode([], "completed")
+            self._result_of_reset = _observation_frame(observation, reward)
+        observation = replace(
+            observation,
+            messages=initial.messages,
+            tools=initial.tools,
+            limits=initial.limits,
+            preamble=initial.preamble_length,
+            ask=initial.ask,
         )
+        return _observation_frame(observation, reward)
 
     async def _step(self, action: Action) -> bytes:
         observation = await self._current_session().step(action.as_message(self._num_tool_calls), action.usage)
         self._num_tool_calls += len(action.tool_calls or ())
         self._state.step_count += 1
         if observation.outcome or self._state.step_count >= self._max_turns:
-            return await self._end_episode(observation.messages, observation.outcome or "turn_limit")
+            outcome = observation.outcome or "turn_limit"
+            return _observation_frame(*await self._end_episode(observation.messages, outcome))
         # This is the commonest frame, so it leaves out the fields that only a reset or an episode's end fills.
         fields: dict[str, Any] = {"messages": observation.messages, "outcome": None}
         if observation.ask:
             fields["ask"] = observation.ask
         return frame("observation", {"observation": fields, "reward": None, "done": False})
 
-    async def _end_episode(self, messages: list[Message], outcome: Outcome, cut: Message | None = None) -> bytes:
-        """Run the rewards, close the session, and return the episode's last frame."""
+    async def _end_episode(
+        self, messages: list[Message], outcome: Outcome, cut: Message | None = None
+    ) -> tuple[WireObservation, float | None]:
+        """Run the rewards and close the session. Returns the episode's last observation, and its reward."""
         result = await self._current_session().finish(outcome, cut)
         await self.close()
         final = final_reward(result.outcome, result.grades, self._reward_rules)
@@ -150,7 +169,7 @@ class SessionHandler:
             grades=result.grades,
             calls=result.calls,
         )
-        return _observation_frame(observation, final.reward)
+        return observation, final.reward
 
     def _current_session(self) -> LocalSession:
         if not self._session:
@@ -165,6 +184,6 @@ def _with_client_overrides(settings: Settings, reset: Reset) -> Settings:
     return settings.model_copy(update={"limits": limits, "rewards": reset.rewards or settings.rewards})
 
 
-def _observation_frame(observation: WireObservation, reward: float | None = None) -> bytes:
+def _observation_frame(observation: WireObservation, reward: float | None) -> bytes:
     is_done = observation.outcome is not None
     return frame("observation", {"observation": observation, "reward": reward, "done": is_done})
