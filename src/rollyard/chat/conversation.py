@@ -3,12 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollyard.chat.encoding import MARK
-from rollyard.chat.messages import assistant_message, fingerprint
+from rollyard.chat.messages import assistant_message, common_prefix_length, fingerprint
 from rollyard.chat.parsers import CALL, END_THINK, PARSERS, PYTHON_TAG, THINK, split_reasoning
-from rollyard.chat.template import Template
+from rollyard.chat.template import END_REASONING, Template, opens_reasoning
 from rollyard.records import Message, PolicyRequest
 
 
@@ -40,6 +40,18 @@ class _Branch:
     """The last reply's ids. Empty if they do not decode to exactly its text."""
     reply: Message = field(default_factory=lambda: assistant_message(""))
     """The last reply, parsed."""
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    """The request's own variables, with which `prompt` was rendered."""
+
+
+class _Prefill(NamedTuple):
+    """The start of a reply, which is context and is not sampled."""
+
+    ids: Sequence[int] = ()
+    text: str = ""
+    """The start as it is parsed, with no text that the template puts before it."""
+    starts_in_reasoning: bool = False
+    """Whether the reply's text begins inside a reasoning block that the prompt opened."""
 
 
 class Conversation:
@@ -51,40 +63,64 @@ class Conversation:
     """
 
     def __init__(self, template: Template) -> None:
-        self._template = template
+        self._own_template = template
         self._decode = template.encoder.decode
         self._branches: list[_Branch] = []
         self._call_count = 0
 
         # The turn in progress, as set by `context`.
         self._request = PolicyRequest([])
+        self._template = template
         self._branch = _Branch()
-        self._prefill: list[int] = []
-        """The forced start of the reply, if the request requires a tool call."""
+        self._prefill = _Prefill()
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """The tokens that end the turn in progress."""
+        return self._template.stop
 
     def context(self, request: PolicyRequest) -> list[int]:
-        """Start a turn, and return its prompt's ids. If a tool call is required, they end with the call's start."""
+        """Start a turn, and return its prompt's ids.
+
+        They end with the start of the reply, if the request gives one or requires a tool call.
+        """
         if request.tool_choice == "none":
             request = replace(request, tools=[])
-        encoder = self._template.encoder
-        fingerprints = [fingerprint(message) for message in request.messages]
-        parent = self._find_parent(request.messages, fingerprints)
-        history = [parent.raw_replies.get(index, message) for index, message in enumerate(request.messages)]
-        text = self._template.render(history, request.tools, marked=parent.raw_replies)
+        messages = request.messages[:-1] if request.continues else request.messages
+        start = _text_of_start(request.messages[-1]) if request.continues else ""
+        template = self._own_template.with_variables(request.template_args)
+        fingerprints = [fingerprint(message) for message in messages]
+        parent = self._find_parent(messages, fingerprints)
+        history = [parent.raw_replies.get(index, message) for index, message in enumerate(messages)]
+        text = template.render(history, request.tools, marked=parent.raw_replies)
 
+        # The last reply's ids stand for the text that its own variables give it. Other variables may give another.
+        parent_text = text
+        if parent.sampled and parent.template_args != request.template_args:
+            parent_template = self._own_template.with_variables(parent.template_args)
+            parent_text = parent_template.render(history, request.tools, marked=parent.raw_replies)
         prefixes = list(parent.prefixes)
-        if newest := self._prefix_through_last_reply(parent, text):
+        if newest := self._prefix_through_last_reply(parent, parent_text):
             prefixes.append(newest)
-        reused = next(prefix for prefix in reversed(prefixes) if text.startswith(prefix.text))
-        ids = reused.ids + encoder.encode(text[len(reused.text) :], after=reused.last_tag)
+
+        ids = self._encode(text, prefixes)
+        prefill = _Prefill(starts_in_reasoning=opens_reasoning(text))
+        if start:
+            # The start is encoded with the prompt, since one token may span the two. The prompt is what they share.
+            started = template.with_start(text, history, request.tools, start)
+            joined = self._encode(started, prefixes)
+            text = text[: common_prefix_length(text, started)]
+            ids = joined[: common_prefix_length(ids, joined)]
+            prefill = _Prefill(joined[len(ids) :], start)
+        if request.tool_choice == "required":
+            prefill = _with_call_begun(prefill, template, request)
 
         self._request = request
-        self._branch = _Branch(fingerprints, parent.raw_replies, prefixes, _Prefix(text, ids))
-        self._prefill = []
-        if request.tool_choice == "required":
-            end_reasoning = f"\n{END_THINK}\n\n" if self._prompt_opens_reasoning else ""
-            self._prefill = encoder.encode(end_reasoning + self._template.begin_call(request.tool))
-        return ids + self._prefill
+        self._template = template
+        self._prefill = prefill
+        prompt = _Prefix(text, ids)
+        self._branch = _Branch(fingerprints, parent.raw_replies, prefixes, prompt, template_args=request.template_args)
+        return [*ids, *prefill.ids]
 
     def length_through_stop_string(self, sampled: Sequence[int]) -> int | None:
         """The length of the shortest prefix of `sampled` that holds one of the request's stop strings, or None."""
@@ -121,32 +157,31 @@ class Conversation:
         content = "" if may_be_call else reply["content"].rstrip()
         return assistant_message(content, reply.get("reasoning_content"))
 
-    @property
-    def _prompt_opens_reasoning(self) -> bool:
-        return self._branch.prompt.text.rstrip().endswith(THINK)
+    def _encode(self, text: str, prefixes: Sequence[_Prefix]) -> list[int]:
+        """The ids of rendered text: those of the latest prefix that it starts with, and then the rest encoded."""
+        reused = next(prefix for prefix in reversed(prefixes) if text.startswith(prefix.text))
+        return reused.ids + self._own_template.encoder.encode(text[len(reused.text) :], after=reused.last_tag)
 
     def _reply_ids_and_text(self, sampled: Sequence[int]) -> tuple[list[int], str]:
         """The reply's ids and text, prefill included, up to any stop string.
 
         The ids are empty if the stop string starts inside a token, since then no ids decode to exactly that text.
         """
-        ids = [*self._prefill, *sampled]
-        text = self._decode(ids[:-1] if ids[-1] in self._template.stop else ids)
-        prefill_length = len(self._decode(self._prefill))
-        positions = (text.find(stop, prefill_length) for stop in self._request.stop)
-        stop_positions = [position for position in positions if position >= 0]
-        if not stop_positions:
-            return ids, text
-        text = text[: min(stop_positions)]
-        while len(self._decode(ids)) > len(text):
-            ids.pop()
-        if self._decode(ids) != text:
-            return [], text
-        return ids, text
+        ids = [*self._prefill.ids, *sampled]
+        decoded = self._decode(ids[:-1] if ids[-1] in self.stop_tokens else ids)
+        prefill_length = len(self._decode(self._prefill.ids))
+        positions = (decoded.find(stop, prefill_length) for stop in self._request.stop)
+        if stop_positions := [position for position in positions if position >= 0]:
+            decoded = decoded[: min(stop_positions)]
+            while len(self._decode(ids)) > len(decoded):
+                ids.pop()
+            if self._decode(ids) != decoded:
+                ids = []
+        return ids, self._prefill.text + decoded[prefill_length:]
 
     def _parse(self, text: str) -> tuple[Message, Message]:
         """A reply's text as two messages: one with the tool calls left in its content, and one with them parsed."""
-        reasoning, content = split_reasoning(text, starts_in_reasoning=self._prompt_opens_reasoning)
+        reasoning, content = split_reasoning(text, starts_in_reasoning=self._prefill.starts_in_reasoning)
         tools = self._request.tools
         prose, calls = PARSERS[self._template.call_format](content, tools) if tools else (content, [])
         raw_reply = assistant_message(content, reasoning)
@@ -168,6 +203,7 @@ class Conversation:
             branch
             for branch in reversed(self._branches)
             if branch.fingerprints == fingerprints[: len(branch.fingerprints)]
+            and not any(_edits_reasoning(messages[index], reply) for index, reply in branch.raw_replies.items())
         )
         return max(candidates, key=match_quality, default=_Branch())
 
@@ -187,7 +223,7 @@ class Conversation:
         ids = [*branch.prompt.ids, *branch.sampled]
         reply_end = mark_position + len(MARK)
         end_tag, tag_end = self._template.encoder.tag_at(text, reply_end)
-        if branch.sampled[-1] in self._template.stop:
+        if branch.sampled[-1] in self.stop_tokens:
             # The sampled end token replaces the template's, whichever of the model's end tokens it is.
             return _Prefix(text[:tag_end], ids, end_tag)
 
@@ -195,6 +231,36 @@ class Conversation:
         ends_in_space = sampled_text != sampled_text.rstrip()
         prefix_end = tag_end - len(end_tag) if ends_in_space else reply_end
         return _Prefix(text[:prefix_end], ids)
+
+
+def _text_of_start(message: Message) -> str:
+    """The start of a reply, as the model would have written it. Reasoning that no answer follows is left open."""
+    content = message.get("content") or ""
+    reasoning = message.get("reasoning_content")
+    if not reasoning:
+        return content
+    if not content:
+        return f"{THINK}\n{reasoning}"
+    return f"{THINK}\n{reasoning}{END_REASONING}{content}"
+
+
+def _with_call_begun(prefill: _Prefill, template: Template, request: PolicyRequest) -> _Prefill:
+    """The prefill followed by the start of a tool call, outside any reasoning, unless it has begun a call already."""
+    _, answer = split_reasoning(prefill.text)
+    _, calls = PARSERS[template.call_format](answer, request.tools)
+    if calls:
+        return prefill
+    forced = template.begin_call(request.tool)
+    if prefill.starts_in_reasoning or prefill.text.rfind(THINK) > prefill.text.rfind(END_THINK):
+        forced = END_REASONING + forced
+    ids = template.encoder.encode(forced)
+    return prefill._replace(ids=[*prefill.ids, *ids], text=prefill.text + template.encoder.decode(ids))
+
+
+def _edits_reasoning(echoed: Message, sampled: Message) -> bool:
+    """Whether a reply has come back with other reasoning. Many clients leave it out, which is no edit."""
+    reasoning = (echoed.get("reasoning_content") or "").strip()
+    return reasoning not in ("", sampled.get("reasoning_content"))
 
 
 def _call_ids(message: Message) -> list[str]:

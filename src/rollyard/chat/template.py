@@ -1,5 +1,7 @@
 """A model's chat template. Rendering probe messages shows how the model ends turns, reasons and calls tools."""
 
+import copy
+import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -8,13 +10,15 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rollyard.chat.encoding import MARK, Encoder
-from rollyard.chat.parsers import CALL, END_THINK, PARSERS, THINK
+from rollyard.chat.parsers import CALL, END_THINK, PARSERS, THINK, split_reasoning
 from rollyard.chat.prompted_tools import TemplateMessage, fold_system, with_prompted_tools, write_call
 from rollyard.chat.tool_calls import arguments_or_empty, function_call
 from rollyard.config import ToolFormat
 from rollyard.errors import InputError, Unavailable
 from rollyard.records import Message, ToolSchema
 
+END_REASONING = f"\n{END_THINK}\n\n"
+"""The text that goes between a reply's reasoning and its answer."""
 _PROBE_USER: TemplateMessage = {"role": "user", "content": "ask"}
 _PROBE_TOOL: ToolSchema = {
     "type": "function",
@@ -25,6 +29,10 @@ _PROBE_TOOL: ToolSchema = {
     },
 }
 _PROBE_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
+_RENDERER_OPTIONS = ("self", "conversations", "messages")
+"""Names that transformers uses to render a template, besides the parameters of `apply_chat_template`."""
+_RENDERING_ERRORS = (TemplateError, TypeError, ValueError)
+"""What a template raises for messages or variables that it cannot take."""
 
 
 class Template:
@@ -42,12 +50,30 @@ class Template:
 
         `stop` adds the end tokens from the model's generation config. `variables` are passed on to the template.
         """
-        if not tokenizer.chat_template:
+        self._variables = dict(variables or {})
+        if not (tokenizer.chat_template or self._variables.get("chat_template")):
             raise InputError(f"{tokenizer.name_or_path} has no chat template: use the model's instruct or chat version")
         self._tokenizer = tokenizer
-        self._variables = dict(variables or {})
+        self._model_stop = [*stop, tokenizer.eos_token_id]
+        self._tool_format = tool_format
         self.encoder = Encoder(tokenizer.backend_tokenizer)
+        self._probe()
 
+    def with_variables(self, variables: Mapping[str, Any]) -> "Template":
+        """The template with a request's variables laid over its own."""
+        if not variables:
+            return self
+        options = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, *_RENDERER_OPTIONS}
+        if refused := sorted(variables.keys() & options - {"documents"}):
+            raise Unavailable(f'"{refused[0]}" is not a template variable: remove it from chat_template_kwargs')
+        template = copy.copy(self)
+        template._variables = self._variables | self.encoder.escape_special_tokens(dict(variables))
+        template._probe()
+        return template
+
+    def _probe(self) -> None:
+        """Find how the template, with its variables, writes system messages, reasoning, calls and the end of a turn."""
+        tool_format = self._tool_format
         self._renders_system = "probe" in self._render_probe([{"role": "system", "content": "probe"}, _PROBE_USER])
         reasoning_reply = {"role": "assistant", "content": "reply", "reasoning_content": "probe"}
         self._renders_reasoning = "probe" in self._render_probe([_PROBE_USER, reasoning_reply])
@@ -61,7 +87,7 @@ class Template:
 
         finished_turn = self._render_probe([_PROBE_USER, {"role": "assistant", "content": f"reply{MARK}"}])
         self.end_of_turn, _ = self.encoder.tag_at(finished_turn, finished_turn.find(MARK) + 1)
-        end_tokens = [*stop, tokenizer.eos_token_id, *self.encoder.encode(self.end_of_turn)]
+        end_tokens = [*self._model_stop, *self.encoder.encode(self.end_of_turn)]
         self.stop = frozenset(token for token in end_tokens if token is not None)
         """Every token that ends a turn."""
 
@@ -91,9 +117,30 @@ class Template:
             prepared = fold_system(prepared)
         try:
             return self._apply(prepared, tools, prompt=prompt)
-        except TemplateError as error:
+        except _RENDERING_ERRORS as error:
             roles = ", ".join(message["role"] for message in messages)
             raise Unavailable(f"the model's chat template refuses this conversation ({roles}): {error}") from None
+
+    def with_start(self, prompt: str, messages: Sequence[Message], tools: Sequence[ToolSchema], start: str) -> str:
+        """The rendered `prompt` of `messages`, changed so that the model goes on from the `start` of its reply.
+
+        The start stays as it is, where a template would trim its white space or close its reasoning.
+        """
+        start = str(self.encoder.escape_special_tokens(start, "assistant"))
+        reasoning, _ = split_reasoning(start)
+        if reasoning is not None:
+            return prompt + (_without_open_think(start, prompt) if opens_reasoning(prompt) else start)
+
+        # An answer may not follow the generation prompt directly, but a space, a channel's name or empty reasoning.
+        # Only the text after the last message changes: a template may write earlier ones differently before a reply.
+        last = len(messages) - 1
+        prompted = self.render(messages, tools, [last])
+        finished = self.render([*messages, {"role": "assistant", "content": ""}], tools, [last, last + 1], prompt=False)
+        if prompted.count(MARK) != 1 or finished.count(MARK) != 2:
+            raise Unavailable("the model's chat template drops or repeats a message's text, so it cannot be continued")
+        _, before_reply = prompted.split(MARK)
+        _, before_answer, _ = finished.split(MARK)
+        return prompt.removesuffix(before_reply) + before_answer + start
 
     def begin_call(self, name: str | None) -> str:
         """The text that starts a tool call: up to the tool's name or, if `name` is given, up to its arguments."""
@@ -113,7 +160,11 @@ class Template:
         if "tool_calls" in message:
             message["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
         if "reasoning_content" in message and not self._renders_reasoning:
-            message["content"] = f"{THINK}\n{message.pop('reasoning_content')}\n{END_THINK}\n\n{message['content']}"
+            message["content"] = f"{THINK}\n{message.pop('reasoning_content')}{END_REASONING}{message['content']}"
+        if message["role"] == "assistant" and self._renders_reasoning:
+            _, answer = split_reasoning(message["content"])
+            if END_THINK in answer:  # in a call's argument, where Qwen's templates would split the content
+                message.setdefault("reasoning_content", "")
         return dict(self.encoder.escape_special_tokens(message, message["role"]))
 
     def _apply(self, messages: Sequence[TemplateMessage], tools: Sequence[ToolSchema], *, prompt: bool) -> str:
@@ -121,8 +172,8 @@ class Template:
         return str(self._tokenizer.apply_chat_template(messages, **options))
 
     def _render_probe(self, messages: Sequence[TemplateMessage], tools: Sequence[ToolSchema] = ()) -> str:
-        """Render probe messages, or return "" if the template rejects them. Templates do so with various errors."""
-        with suppress(TemplateError, TypeError, ValueError):
+        """Render probe messages, or return "" if the template rejects them."""
+        with suppress(*_RENDERING_ERRORS):
             return self._apply(messages, tools, prompt=False)
         return ""
 
@@ -150,6 +201,19 @@ class Template:
             if calls == expected:
                 return name
         return None
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether the model's first token after this prompt is part of its reasoning."""
+    return prompt.rstrip().endswith(THINK)
+
+
+def _without_open_think(start: str, prompt: str) -> str:
+    """A reply's start, without the `<think>` and the white space after it that the prompt already ends with."""
+    if not start.lstrip().startswith(THINK):
+        return start
+    _, _, space = prompt.rpartition(THINK)
+    return start.lstrip().removeprefix(THINK).removeprefix(space)
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:

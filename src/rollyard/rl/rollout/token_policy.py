@@ -79,7 +79,7 @@ class _TokenPolicySession:
 
         Tokens sampled after a stop string are discarded, which does not bias the tokens before them.
         """
-        stop_tokens = self.policy.template.stop
+        stop_tokens = self.conversation.stop_tokens
         temperature = self.policy.sampling.temperature
         tokens: list[int] = []
         logprobs: list[float] = []
