@@ -11,7 +11,10 @@ from collections import Counter
 from pathlib import Path
 
 import folders
+import peft
 import pytest
+import tiny
+import transformers
 from paths import EXAMPLES, PEERS
 from processes import ROLLYARD, eventually, share_venvs
 from programs import need
@@ -148,6 +151,13 @@ def test_a_version_is_leased_on_the_workers_node_and_the_rewards_match_a_local_r
     share_venvs(cluster.work / "home", venvs)
     folder = folders.letters(cluster.work / "letters", cluster.model)
     flags = [str(Client().deploy(folder)), "-c", folder / "train.toml", "--max-steps", 3]
+    # Both runs start from an adapter that has a chat template of its own.
+    adapter = cluster.work / "adapter"
+    model = transformers.AutoModelForCausalLM.from_pretrained(cluster.model)
+    peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).save_pretrained(adapter)
+    tokenizer = tiny.tokenizer("llama3")
+    tokenizer.save_pretrained(adapter)
+    flags += ["--checkpoints.start-from", adapter]
     run = json_output(cluster.rollyard("train", *flags, *CLUSTER_FLAGS, "--cluster.rollout-workers", 2))
     assert cli("train", *flags, "--name", "alone")[0] == 0
     cluster_rewards = [step["reward"] for step in Client().metrics(run["id"])]
@@ -155,6 +165,8 @@ def test_a_version_is_leased_on_the_workers_node_and_the_rewards_match_a_local_r
     assert run["state"] == "completed"
     assert cluster_rewards == pytest.approx(local_rewards)
     assert f'"base_model_name_or_path": "{cluster.model}"' in Path(run["weights"], "adapter_config.json").read_text()
+    assert "<|start_header_id|>" in tokenizer.decode(Client().episodes(run["id"])[0]["turns"][0]["added"])
+    assert Path(run["weights"], "chat_template.jinja").read_text() == tokenizer.chat_template
 
 
 def test_demonstrations_give_the_weights_that_one_process_gives(cluster, cli):

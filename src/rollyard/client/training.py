@@ -25,14 +25,16 @@ from rollyard.control.names import checkpoint_name
 from rollyard.control.operation import Backend, LocalBackend, threaded
 from rollyard.env.folder import read_manifest
 from rollyard.errors import InputError, NotFound, RollyardError, TooLarge
-from rollyard.jobs import evaluation
+from rollyard.jobs import evaluation, prompting
 from rollyard.jobs.planning import Job, system_prompt, with_deployed_version
 from rollyard.jobs.training import execute
-from rollyard.records import Message, Report, Run
+from rollyard.records import Report, Run
 from rollyard.rl.callbacks import Callback
 from rollyard.sft.dataset import with_run_length
 from rollyard.sft.formats import Demonstration, read_demonstrations
+from rollyard.store.prompting import Prompting, read_export
 from rollyard.store.runs import RunFolder
+from rollyard.store.verification import verify_folder
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +46,15 @@ async def train(backend: Backend, job: Job, callback: Callback, *, detach: bool 
     settings = job.settings
     prompt = system_prompt(settings)
     settings.check_trainable()
+    if detach or isinstance(backend, LocalBackend):  # otherwise they come with the run's log, which is followed
+        for warning in settings.warnings():
+            log.warning("%s", warning)
     if settings.method == "rl" and settings.sft.data:
         log.warning('sft.data is not used: for that, set method = "sft"')
     demonstrations = _demonstrations(settings)
     if settings.name:
         await _warn_if_name_is_taken(backend, settings.name)
+    await prompting.warn_if_left_out(backend, settings)
 
     if isinstance(backend, LocalBackend) and not detach:
         folder, lock = await threaded(runs.create)(backend.caller, settings, prompt, demonstrations)
@@ -79,7 +85,7 @@ async def resume(
         with lock, _resume_hint_on_cancel(folder):
             return await execute(backend, folder, None, callback)
 
-    end_of_log = await backend.call(results.read_logs, run, tail=0)
+    end_of_log = await backend.call(results.read_logs, checkpoint_name(run)[0], tail=0)
     resumed = await backend.call(runs.resume_run, run, max_steps, cluster)
     if detach:
         return resumed
@@ -111,13 +117,16 @@ async def evaluate(
     """Evaluate a model, or a run's checkpoint, on the job's environment.
 
     Unless `base_url` serves it, the model runs in this process, even if the environment is a version on a server.
+    Trained weights are then prompted as in their training.
     """
     async with AsyncExitStack() as stack:
-        if not base_url:
-            checkpoint = await _download_checkpoint(backend, job.settings.model, stack)
-            if checkpoint:
-                job = replace(job, settings=job.settings.model_copy(update={"model": checkpoint.folder}))
-        return await evaluation.evaluate(job, backend, callback, base_url=base_url, api_key_env=api_key_env)
+        if base_url:
+            prompt = system_prompt(job.settings)
+        else:
+            model = await _find_model(backend, job.settings.model, stack)
+            settings, prompt = prompting.as_trained(job, model.prompting)
+            job = replace(job, settings=settings.model_copy(update={"model": model.source}))
+        return await evaluation.evaluate(job, backend, callback, prompt, base_url=base_url, api_key_env=api_key_env)
 
 
 async def serve(
@@ -132,18 +141,25 @@ async def serve(
 ) -> None:
     """Serve a model, or a run's checkpoint, over OpenAI's chat completions.
 
-    A checkpoint gets its run's sampling settings, so it is sampled and shown its tools as in training.
+    Trained weights are prompted as in training, except that the system prompt comes only `with_preamble`, since clients
+    may send their own. A run's temperature is the default of requests.
     """
     from rollyard.jobs.serve import serve as serve_policy  # the web framework is slow to import
 
     async with AsyncExitStack() as stack:
         settings = load_settings(None, overrides | {"model": model})
-        preamble: list[Message] = []
-        if checkpoint := await _download_checkpoint(backend, settings.model, stack):
-            run_settings = await backend.call(results.read_settings, checkpoint.run.id)
-            sampling = run_settings["sampling"]
-            settings = load_settings(None, overrides | {"model": checkpoint.folder, "sampling": sampling})
-            preamble = await exporting.read_preamble(backend, checkpoint.run, checkpoint.step)
+        found = await _find_model(backend, settings.model, stack)
+        settings, prompt = prompting.as_trained(Job(settings), found.prompting)
+        settings = settings.model_copy(update={"model": found.source})
+        if found.run:
+            run_settings = await found.backend.call(results.read_settings, found.run.id)
+            sampling = settings.sampling.model_copy(update={"temperature": run_settings["sampling"]["temperature"]})
+            settings = settings.model_copy(update={"sampling": sampling})
+            preamble = await exporting.read_preamble(found.backend, found.run, found.step)
+        else:
+            preamble = (await threaded(read_export)(Path(found.source))).preamble
+        if prompt and not preamble:  # the examples differed between tasks, or no episode is left to show them
+            preamble = [{"role": "system", "content": prompt}]
         if with_preamble and not preamble:
             raise InputError(
                 f'--preamble: "{model}" is not a run with one system prompt or set of examples for all tasks'
@@ -282,35 +298,52 @@ async def _follow(backend: Backend, run: Run, callback: Callback, *, log_offset:
     return await backend.call(runs.get_run, run.id)
 
 
-# A checkpoint as the model
+# The model to evaluate or serve
 
 
-class _DownloadedCheckpoint(NamedTuple):
-    """A temporary copy of a run's checkpoint."""
+class _FoundModel(NamedTuple):
+    """Where to load a model from, and how it was prompted in training."""
 
-    run: Run
-    step: int
-    folder: str
+    source: str
+    """A folder, or a Hugging Face id."""
+    prompting: Prompting
+    backend: Backend
+    """The backend that has the run."""
+    run: Run | None = None
+    """The run, if the model is one's checkpoint."""
+    step: int = 0
 
 
-async def _download_checkpoint(backend: Backend, model: str, stack: AsyncExitStack) -> _DownloadedCheckpoint | None:
-    """Copy the checkpoint that `model` names into a folder that lasts as long as `stack`.
-
-    Returns None if `model` is a path or a Hugging Face id. Most of those have a slash, but a few do not, such as gpt2.
-    """
-    if "/" in model:
-        return None
-    reference, step = checkpoint_name(model)
-    try:
-        run = await backend.call(runs.get_run, reference)
-    except NotFound as error:
-        if "@" in model:
-            raise
-        log.info("Looking for a model of that name, as %s", error)
-        return None
+async def _find_model(backend: Backend, model: str, stack: AsyncExitStack) -> _FoundModel:
+    """Find the model that a user names. A run's checkpoint is copied into a folder that lasts as long as `stack`."""
+    if name := prompting.checkpoint_at(model):
+        with suppress(NotFound):  # a folder that was copied there is no run
+            return await _find_model(LocalBackend(), name, stack)
+    run = await _run_named(backend, model)
+    if not run:
+        await threaded(verify_folder)(Path(model))  # it may be a copy of a checkpoint
+        return _FoundModel(model, await prompting.of_folder(model), backend)
+    _, step = checkpoint_name(model)
     checkpoint = await backend.call(results.get_checkpoint, run.id, step)
     log.info("Using the checkpoint of run %s at step %d", run.id, checkpoint.step)
     # Copied even on this machine, since a live run may replace its checkpoint at any moment.
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")))
     await exporting.download(backend, run.id, checkpoint, folder)
-    return _DownloadedCheckpoint(run, checkpoint.step, str(folder))
+    return _FoundModel(str(folder), await prompting.of_run(backend, run.id), backend, run, checkpoint.step)
+
+
+async def _run_named(backend: Backend, model: str) -> Run | None:
+    """The run that `model` names, or None if it is a path or a Hugging Face id.
+
+    Most of those have a slash, but a few do not, such as gpt2.
+    """
+    if "/" in model:
+        return None
+    reference, _ = checkpoint_name(model)
+    try:
+        return await backend.call(runs.get_run, reference)
+    except NotFound as error:
+        if "@" in model:
+            raise
+        log.info("Looking for a model of that name, as %s", error)
+        return None

@@ -4,7 +4,8 @@ Importing this module does not import torch: each function imports what it needs
 """
 
 import os
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -29,10 +30,12 @@ _SHUTDOWN_TIMEOUT_SECONDS = 10
 async def load(settings: Settings, stack: AsyncExitStack, **options: Any) -> "LoadedModel":
     """Load the model on a new worker thread, which closes with the stack. `options` go to `loading.load`."""
     worker = WorkerThread(grace=_INTERRUPT_GRACE_SECONDS)
+    borrowed_state = stack.enter_context(ExitStack())
 
     def load_on_worker() -> "LoadedModel":
-        from rollyard.engine.model import loading
+        from rollyard.engine.model import loading, process_state
 
+        borrowed_state.enter_context(process_state.borrowed())
         return loading.load(settings, worker, **options)
 
     async def close_worker() -> None:
@@ -82,13 +85,14 @@ def template(tokenizer_info: "TokenizerInfo", settings: Settings) -> Template:
     )
 
 
-async def read_tokenizer_info(model: str) -> "TokenizerInfo":
-    """A model's tokenizer, stop tokens and context length, read on a thread."""
+async def read_tokenizer_info(model: str, start: Path | None = None) -> "TokenizerInfo":
+    """A model's tokenizer, stop tokens and context length, read on a thread. Those in the folder `start` come first."""
 
     def read() -> "TokenizerInfo":
-        from rollyard.engine.model import loading
+        from rollyard.engine.model import loading, process_state
 
-        return loading.read_tokenizer_info(model)
+        with process_state.borrowed():
+            return loading.read_tokenizer_info(model, start)
 
     return await anyio.to_thread.run_sync(read)
 
@@ -97,10 +101,13 @@ def local_learner(loaded: "LoadedModel", settings: Settings, **options: Any) -> 
     """Build a learner that trains the model in this process. `options` go to `LocalLearner`."""
     from rollyard.engine.learning.learner import LocalLearner
 
+    # Checkpoints name every token that ends a turn in training, so that other programs stop at them too.
+    info = loaded.tokenizer_info
+    stop = [*info.stop, *sorted(template(info, settings).stop - set(info.stop))]
     return LocalLearner(
         loaded.model,
         micro_batch_tokens=settings.micro_batch_tokens,
         needs_reference=settings.kl_coefficient > 0,
-        tokenizer=loaded.tokenizer_info.tokenizer,
+        tokenizer=info._replace(stop=stop),
         **options,
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 
 from rollyard.config import Settings
 from rollyard.errors import RollyardError, Unavailable
@@ -18,10 +19,12 @@ async def example_maker(
     settings: Settings,
     get_initial_observation: Callable[[TaskListT, int], Awaitable[InitialObservation]],
     task_lists: Sequence[TaskListT],
+    start: Path | None = None,
 ) -> ExampleMaker:
     """Build the `ExampleMaker` for these settings and environments.
 
     A few tasks of each environment are started, to find the preamble, tools and token limit of its episodes.
+    `start` is the folder of the weights that the run starts from, whose own tokenizer is used.
     """
     observations = []
     for tasks in task_lists:
@@ -32,7 +35,7 @@ async def example_maker(
                 observations.append(await get_initial_observation(tasks, task))
             except Unavailable as error:
                 raise RollyardError(f"task {task} of {tasks.name} does not start: {error}") from None
-    tokenizer_info = await assembly.read_tokenizer_info(settings.model)
+    tokenizer_info = await assembly.read_tokenizer_info(settings.model, start)
     token_limits = [tokenizer_info.context_length, settings.limits.tokens]
     token_limits += [observation.limits.tokens for observation in observations]
     max_tokens = min((limit for limit in token_limits if limit), default=None)

@@ -16,16 +16,22 @@ from rollyard.rl.rollout.episode import GroupSpec, LocalRolloutRunner
 
 
 async def evaluate(
-    job: Job, backend: Backend, callback: Callback, *, base_url: str | None = None, api_key_env: str | None = None
+    job: Job,
+    backend: Backend,
+    callback: Callback,
+    prompt: str | None,
+    *,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
 ) -> Report:
     """Evaluate a model on the environment's held-out tasks, or on its training tasks if it has none.
 
     The model is loaded in this process, unless `base_url` names an OpenAI-compatible server that has it.
+    `prompt`, if given, replaces the environment's system prompt.
     """
     settings = job.settings
     async with AsyncExitStack() as stack:
         environment = await open_single_environment(job, stack, backend)
-        prompt = system_prompt(settings)
         if base_url:
             policy = _api_policy(settings, base_url, api_key_env, stack)
         else:

@@ -24,6 +24,44 @@ _LORA_VARIANT_KEYS = (
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 """The values of init_lora_weights that leave the base model as it is. PiSSA and its like change it."""
 
+CHAT_TEMPLATE = "chat_template.jinja"
+NAMED_CHAT_TEMPLATES = "additional_chat_templates"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*")
+"""Patterns for the files that hold a tokenizer's tokens. A folder with none of them has no tokenizer of its own."""
+_TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    TOKENIZER_CONFIG,
+    CHAT_TEMPLATE,
+    f"{NAMED_CHAT_TEMPLATES}/*.jinja",
+    GENERATION_CONFIG,
+)
+
+
+def tokenizer_files(folder: Path) -> list[str]:
+    """The relative paths of a folder's tokenizer, chat templates and generation config. It may have none of them."""
+    files = {file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file()}
+    return sorted(file.relative_to(folder).as_posix() for file in files)
+
+
+def read_chat_template(folder: Path) -> str | dict[str, str] | None:
+    """A folder's chat template, as a tokenizer holds it: one template, several by name, or None."""
+    templates = {file.stem: read_text(file) for file in folder.glob(f"{NAMED_CHAT_TEMPLATES}/*.jinja")}
+    if (folder / CHAT_TEMPLATE).is_file():
+        templates["default"] = read_text(folder / CHAT_TEMPLATE)
+    if templates:
+        return templates["default"] if list(templates) == ["default"] else templates
+    if not (folder / TOKENIZER_CONFIG).is_file():
+        return None
+    in_config: str | list[dict[str, str]] | None = json.loads(read_text(folder / TOKENIZER_CONFIG)).get("chat_template")
+    if isinstance(in_config, list):
+        return {entry["name"]: entry["template"] for entry in in_config}
+    return in_config
+
 
 def adapter_settings(folder: Path) -> dict[str, Any]:
     """The training settings that match a LoRA adapter: its base model, rank, alpha and target modules."""

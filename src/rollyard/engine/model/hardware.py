@@ -15,6 +15,8 @@ _M_TRIM_THRESHOLD = -1
 _M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
 
+_MMAP_THRESHOLD_BYTES = 32 << 20
+
 
 def pick_device(name: str) -> torch.device:
     """The device that a setting names. "auto" is the first of CUDA, MPS and the CPU that is available."""
@@ -63,11 +65,20 @@ def keep_freed_memory() -> None:
 
     By default it returns large blocks to the system, and each pass then pays to have their pages mapped again.
     """
+    _configure_malloc(trim_threshold=(1 << 31) - 1, top_pad=64 << 20)
+
+
+def release_freed_memory() -> None:
+    """Undo `keep_freed_memory`. The values are those that glibc itself comes to, once large blocks have been freed."""
+    _configure_malloc(trim_threshold=2 * _MMAP_THRESHOLD_BYTES, top_pad=128 << 10)
+
+
+def _configure_malloc(*, trim_threshold: int, top_pad: int) -> None:
     if sys.platform != "linux":
         return
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
-        libc.mallopt(_M_TOP_PAD, 64 << 20)
-        libc.malloc_trim(0)  # memory freed after loading is in other threads' arenas, where no pass can use it
+        libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
+        libc.mallopt(_M_TRIM_THRESHOLD, trim_threshold)
+        libc.mallopt(_M_TOP_PAD, top_pad)
+        libc.malloc_trim(0)  # memory that has been freed in other threads' arenas is of no use to a pass

@@ -1,5 +1,6 @@
 """Loading a model's weights and tokenizer by name, on the device and in the dtype that suit this machine."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +14,12 @@ from safetensors import SafetensorError
 
 from rollyard.base.concurrency import WorkerThread
 from rollyard.config import ADAPTER_CONFIG, Settings
+from rollyard.engine.model import process_state
 from rollyard.engine.model.hardware import keep_freed_memory, pick_device, pick_dtype
 from rollyard.engine.model.language_model import LanguageModel
-from rollyard.engine.model.lora import LoraShape
+from rollyard.engine.model.lora import LoraShape, load_onto
 from rollyard.errors import InputError, one_line
+from rollyard.store.adapters import GENERATION_CONFIG, VOCABULARY_FILES, read_chat_template
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +30,15 @@ class TokenizerInfo(NamedTuple):
     tokenizer: Any
     stop: list[int]
     context_length: int | None
+    generation_config: Any
+
+    def save_pretrained(self, folder: Path) -> None:
+        """Write the tokenizer, and a generation config with the stop tokens, as transformers reads them."""
+        self.tokenizer.save_pretrained(folder)
+        generation_config = copy.deepcopy(self.generation_config)
+        generation_config.eos_token_id = self.stop or None
+        # Its own `save_pretrained` refuses some configs that load, such as one with a temperature and no do_sample.
+        generation_config.to_json_file(folder / GENERATION_CONFIG)
 
 
 class LoadedModel(NamedTuple):
@@ -43,12 +55,16 @@ def load(
     trainable: bool,
     to_shard: bool = False,
     source: str | None = None,
+    start: Path | None = None,
 ) -> LoadedModel:
     """Load `settings.model`, which may be a whole model or, unless it is to be trained, an adapter.
+
+    It seeds torch's generator and tunes the allocator, so call it within `process_state.borrowed`.
 
     Args:
         to_shard: Whether the model will be sharded. Until then it stays on the CPU.
         source: This machine's copy of the model's folder, if `settings.model` is a path on another machine.
+        start: As for `read_tokenizer_info`.
     """
     device = pick_device(settings.device)
     dtype = pick_dtype(settings.dtype, device)
@@ -56,21 +72,23 @@ def load(
     is_mixed_precision = trainable and settings.lora_rank == 0 and dtype != torch.float32
     weights_dtype = torch.float32 if is_mixed_precision else dtype
     name = source or settings.model
-    tokenizer_info = read_tokenizer_info(name)
     base = _base_of(name)
     is_adapter = base != name
     if is_adapter and trainable:
         raise InputError(f"{name} is an adapter: train its base model, {base}, with checkpoints.start_from set to it")
+    tokenizer_info = read_tokenizer_info(name, start)
     with _explaining_load_errors(name):
         hf_model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=weights_dtype)
     if is_adapter:
-        adapted = peft.PeftModel.from_pretrained(hf_model, name)
+        with _explaining_load_errors(name):
+            adapted = load_onto(hf_model, name)
         # Merging is faster, but in bfloat16 it would round most of a small update away.
         hf_model = adapted.merge_and_unload() if dtype == torch.float32 else adapted.get_base_model()
+    _check_tokens_have_embeddings(tokenizer_info.tokenizer, hf_model, base)
     if source:
         hf_model.name_or_path = settings.model  # which an adapter records as its base
 
-    torch.manual_seed(settings.seed)
+    torch.default_generator.manual_seed(settings.seed)  # an adapter is initialised on the CPU, whatever the device
     lora = LoraShape(settings.lora_rank, settings.lora_alpha, settings.lora_targets)
     model = LanguageModel(
         hf_model.to("cpu" if to_shard else device).requires_grad_(trainable),
@@ -86,22 +104,62 @@ def load(
     return LoadedModel(model, tokenizer_info)
 
 
-def read_tokenizer_info(name: str) -> TokenizerInfo:
-    """Read a model's tokenizer, stop tokens and context length, without loading its weights."""
+def read_tokenizer_info(name: str, start: Path | None = None) -> TokenizerInfo:
+    """Read a model's tokenizer, stop tokens and context length, without loading its weights.
+
+    An adapter's own tokenizer, chat template and stop tokens are used, and its base model's for any that it lacks.
+    So are those in `start`, the folder of the weights that a run starts from. That folder need not exist.
+    """
     if Path(name).is_absolute() and not any(Path(name, file).is_file() for file in (ADAPTER_CONFIG, "config.json")):
         raise InputError(f"model {name} was not found: that is not a folder with a config.json")
-    transformers.utils.logging.disable_progress_bar()
     with _explaining_load_errors(name):
         base = _base_of(name)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(base)
         config = transformers.AutoConfig.from_pretrained(base)
-    try:
-        stop = transformers.GenerationConfig.from_pretrained(base).eos_token_id
-    except OSError:  # the file is optional
-        stop = transformers.GenerationConfig.from_model_config(config).eos_token_id
+        own_folder = start if base == name else Path(name)
+        tokenizer = _read_tokenizer(base, own_folder)
+        generation_config = _read_generation_config(base, config, own_folder)
+    stop = generation_config.eos_token_id
     if isinstance(stop, int):
         stop = [stop]
-    return TokenizerInfo(tokenizer, stop or [], _context_length(config))
+    return TokenizerInfo(tokenizer, stop or [], _context_length(config), generation_config)
+
+
+def _read_tokenizer(base: str, own_folder: Path | None) -> Any:
+    if not own_folder:
+        return transformers.AutoTokenizer.from_pretrained(base)
+    if not any(any(own_folder.glob(pattern)) for pattern in VOCABULARY_FILES):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+        tokenizer.chat_template = read_chat_template(own_folder) or tokenizer.chat_template
+        return tokenizer
+    tokenizer = transformers.AutoTokenizer.from_pretrained(own_folder)
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = transformers.AutoTokenizer.from_pretrained(base).chat_template
+    return tokenizer
+
+
+def _read_generation_config(base: str, config: Any, own_folder: Path | None) -> Any:
+    if own_folder and (own_folder / GENERATION_CONFIG).is_file():
+        own = transformers.GenerationConfig.from_pretrained(own_folder)
+        if own.eos_token_id is not None:
+            return own
+    try:
+        return transformers.GenerationConfig.from_pretrained(base)
+    except OSError:  # the file is optional
+        return transformers.GenerationConfig.from_model_config(config)
+
+
+def _check_tokens_have_embeddings(tokenizer: Any, hf_model: Any, base: str) -> None:
+    """Raise if an adapter's tokenizer adds tokens that neither the model nor the adapter has embeddings for."""
+    rows = len(hf_model.get_input_embeddings().weight)
+    if len(tokenizer) <= rows:
+        return
+    # Some models' own tokenizers have such tokens, as Gemma 3's has one for images. Text does not hold those.
+    first_added = max(rows, len(transformers.AutoTokenizer.from_pretrained(base)))
+    if added := tokenizer.convert_ids_to_tokens(list(range(first_added, len(tokenizer)))):
+        raise InputError(
+            f"the adapter's tokenizer adds tokens that {base} has no embeddings for, and the adapter holds none: "
+            f"{', '.join(added):.200}. Save it with save_embedding_layers=True, or merge it into the resized model"
+        )
 
 
 @contextmanager
@@ -123,9 +181,10 @@ def merge(adapter: Path, target: Path) -> None:
 
     The result is in float32, since bfloat16 would round most of a small update away.
     """
-    loaded = load(Settings(model=str(adapter), device="cpu", dtype="float32"), trainable=False)
-    loaded.model.save(target)
-    transformers.AutoTokenizer.from_pretrained(adapter).save_pretrained(target)
+    with process_state.borrowed():
+        loaded = load(Settings(model=str(adapter), device="cpu", dtype="float32"), trainable=False)
+        loaded.model.save(target)
+    loaded.tokenizer_info.save_pretrained(target)
 
 
 def _base_of(name: str) -> str:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 from rollyard.config import ADAPTER_WEIGHTS
-from rollyard.errors import InputError, suggest
+from rollyard.errors import InputError, one_line, suggest
 
 _UNADAPTABLE_LAYERS = ("mixer.out_proj", "mamba.out_proj")
 """Mamba's kernels read these layers' weights directly, which would bypass an adapter."""
@@ -42,6 +42,22 @@ def add_adapter(model: Any, shape: LoraShape) -> Any:
         task_type="CAUSAL_LM",
     )
     return peft.get_peft_model(model, config).eval()
+
+
+def load_onto(model: Any, folder: str) -> Any:
+    """Put the peft adapter in a folder, of any kind, on its base model. Returns the peft model.
+
+    An adapter that was trained with another vocabulary holds the embeddings for it, and the model is resized to those.
+    """
+    embeddings = model.get_input_embeddings()
+    [layer_name] = [name for name, module in model.named_modules() if module is embeddings]
+    for name, tensor in peft.load_peft_weights(folder, "cpu").items():
+        if f".{layer_name}." in name and name.endswith(".weight") and len(tensor) != len(embeddings.weight):
+            model.resize_token_embeddings(len(tensor), mean_resizing=False)
+    try:
+        return peft.PeftModel.from_pretrained(model, folder)
+    except RuntimeError as error:  # torch's error for a weight of the wrong shape
+        raise InputError(f"the adapter in {folder} does not fit its base model: {one_line(error):.400}") from None
 
 
 def load_adapter(adapter: Any, folder: Path) -> None:

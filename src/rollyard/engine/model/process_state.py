@@ -1,0 +1,57 @@
+"""The process-wide state that a loaded model needs, which is given back to the program that called Rollyard."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+import transformers
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+from rollyard.engine.model.hardware import release_freed_memory
+
+
+class _ProcessState:
+    """Saves the state when the first of any overlapping jobs begins, and restores it when the last one ends."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._jobs = 0
+        self._undo = ExitStack()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Hide progress bars during a job. Afterwards, restore them, torch's random generator and the allocator."""
+        with self._lock:
+            if not self._jobs:
+                self._undo.enter_context(_without_progress_bars())
+                self._undo.callback(torch.set_rng_state, torch.get_rng_state())
+                self._undo.callback(release_freed_memory)
+            self._jobs += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._jobs -= 1
+                if not self._jobs:
+                    self._undo.close()
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """Hide the progress bars of transformers and of the hub's client."""
+    previous_hook = transformers.utils.logging.set_tqdm_hook(
+        lambda make_bar, args, options: make_bar(*args, **options | {"disable": True})
+    )
+    hub_had_bars = not are_progress_bars_disabled()
+    if hub_had_bars:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        transformers.utils.logging.set_tqdm_hook(previous_hook)
+        if hub_had_bars:
+            enable_progress_bars()
+
+
+borrowed = _ProcessState().borrowed
