@@ -54,7 +54,7 @@ async def build_world(server: OpenEnv, timeout: float) -> tuple[type, Toolset]:
         async def step(self, reply: str) -> Step:
             return Step(reward=server.quit_reward, done=True)
 
-    return World, Toolset(functions, begin=episodes.begin)
+    return World, Toolset(functions, begin=episodes.begin, end=episodes.end)
 
 
 class _Episodes:
