@@ -181,27 +181,27 @@ def test_train_runs_the_cheap_checks_first(cli, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 @pytest.mark.parametrize("example", sorted(EXAMPLES_WITH_DATA))
-def test_no_shipped_example_has_an_error(cli, example):
+def test_no_shipped_example_has_an_error_or_pays_for_a_shortcut(cli, example):
     if example == "code_rl":
         need("bwrap")
     if example == "reasoning":
         need_package("reasoning_gym")
     report = check(cli, EXAMPLES / example)
-    assert not [finding for finding in report["findings"] if finding["level"] == "error"]
+    assert kinds(report) <= {"warning duplicates", "warning overlap"}
 
 
 @pytest.fixture
 def check_with_model(cli, tmp_path, tiny_model):
     """Runs `rollyard check` with a copy of the tiny model, whose chat template and stop tokens can be replaced."""
 
-    def run(code="", template=None, stop=None):
+    def run(code="", template=None, stop=None, flags=()):
         model = shutil.copytree(tiny_model, tmp_path / "model")
         if template:
             (model / "chat_template.jinja").write_text(template)
         if stop:
             (model / "generation_config.json").write_text(json.dumps({"eos_token_id": stop}))
         sizes = ["--sampling.max-tokens", 4, "--groups-per-batch", 2, "--group-size", 4]
-        return check(cli, write_environment(tmp_path, code), "-m", model, *sizes)
+        return check(cli, write_environment(tmp_path, code), "-m", model, *sizes, *flags)
 
     return run
 
@@ -218,6 +218,11 @@ def test_a_random_model_has_consistent_logprobs_and_no_signal(check_with_model):
     assert measured["step_bytes"] > 0
 
 
+def test_a_prompt_that_ends_with_the_start_of_the_reply_is_no_error(check_with_model):
+    code = "for task in tasks: task['prompt'] = [dict(role='user', content=task['prompt']), dict(role='assistant', content='It is')]"
+    assert check_with_model(code=code)["ok"]
+
+
 def test_rewards_that_vary_are_signal(check_with_model):
     report = check_with_model(code="def correct(episode): return sum(episode.reply.encode()) % 97 / 200")
     assert "warning signal" not in kinds(report)
@@ -230,6 +235,14 @@ def test_signal_from_a_minor_reward_does_not_hide_a_main_reward_that_is_never_ea
     )
     assert report["measurements"]["groups_with_signal"] == 1
     assert any('"correct" is never earned' in finding["message"] for finding in report["findings"])
+
+
+@pytest.mark.parametrize(("body", "expected"), [("[0] * len(rewards)", "warning signal"), ("1 / 0", "error advantage")])
+def test_the_dry_run_uses_the_advantage_function(check_with_model, tmp_path, body, expected):
+    (tmp_path / "own.py").write_text(f"def advantage(rewards): return {body}")
+    code = "def correct(episode): return sum(episode.reply.encode()) % 97 / 200"
+    report = check_with_model(code=code, flags=["--advantage", f"{tmp_path / 'own.py'}:advantage"])
+    assert expected in kinds(report)
 
 
 def chat_template(message_body):

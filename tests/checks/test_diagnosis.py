@@ -3,15 +3,18 @@
 import asyncio
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 import tiny
 from scripted import call
 
-from rollyard import Client, Environment
+from rollyard import Client, Environment, Step, tool
+from rollyard.checks.diagnosis import diagnose
 from rollyard.engine.sampling import tree_decoder
 from rollyard.jobs import assembly
-from rollyard.records import Sample
+from rollyard.records import Run, Sample
+from rollyard.store.episodes import Episodes
 
 TASKS = [{"prompt": f"Task {index}."} for index in range(8)]
 
@@ -59,7 +62,7 @@ def test_a_run_that_learns_but_runs_out_of_tokens_is_diagnosed_only_as_truncated
     assert out.count("Step 3,") == 4
 
 
-@pytest.mark.parametrize(("reward", "name"), [(0, "too_hard"), (1, "mastered")])
+@pytest.mark.parametrize(("reward", "name"), [(0, "too_hard"), (1, "nothing_learned")])
 def test_a_run_without_signal_is_diagnosed_by_its_reward(train, reward, name):
     found = diagnoses(train(lambda episode: reward, seed=1))
     assert list(found) == [name]
@@ -168,3 +171,109 @@ def test_settling_for_partial_credit_is_not_mastery(train):
 
     run = train(partial_credit_after_three_calls, max_steps=6)
     assert list(diagnoses(run)) == ["plateau"]
+
+
+def test_a_reward_that_is_always_full_is_a_warning_that_nothing_was_learned(train, cli):
+    run = train(lambda episode: 1, max_steps=1)
+    assert Client().diagnosis(run.id)[0].level == "warning"
+    assert "Nothing was learned: does the reward depend on the reply?" in cli("runs", "show", run.id)[1]
+
+
+def test_full_reward_after_some_signal_is_mastery(train):
+    calls = itertools.count()
+    assert list(diagnoses(train(lambda episode: next(calls) > 0, max_steps=2))) == ["mastered"]
+
+
+class Corridor:
+    """Each move costs 0.1, and the episode ends with 1 more at `length` moves."""
+
+    length = 8
+
+    def reset(self, episode):
+        self.moves = 0
+
+    @tool
+    def move(self) -> Step:
+        """Move on."""
+        self.moves += 1
+        return Step("On.", reward=(self.moves == self.length) - 0.1, done=self.moves == self.length)
+
+
+@pytest.fixture
+def play(tiny_model, monkeypatch):
+    """Trains on a world, with first replies from a list, whose last one repeats. An episode that has moved moves on."""
+
+    def play(world, *replies, max_steps=2):
+        first_replies = itertools.chain(replies, itertools.repeat(replies[-1]))
+        tokenizer = tiny.tokenizer()
+
+        class ListSampler:
+            yield_to_sampler = None
+
+            async def sample(self, request):
+                reply = MOVE if "On." in tokenizer.decode(request.prompt) else next(first_replies)
+                tokens = tokenizer.encode(reply)[: request.max_tokens]
+                return Sample(tokens, [-1.0] * len(tokens), [max_steps] * len(tokens))  # a version that is never stale
+
+        monkeypatch.setattr(assembly, "local_sampler", lambda *_: ListSampler())
+        settings = {"group_size": 2, "groups_per_batch": 1, "lora_rank": 1, "sampling": {"max_tokens": 80}}
+        env = Environment(TASKS, world=world)
+        run = Client().train(env, model=tiny_model, max_steps=max_steps, limits={"turns": 2}, **settings)
+        return {diagnosis.name: diagnosis for diagnosis in Client().diagnosis(run.id)}
+
+    return play
+
+
+MOVE = call("move") + "<|im_end|>"
+QUIT = "No.<|im_end|>"
+
+
+def test_a_run_that_learns_to_quit(play):
+    assert "in step 1 that earned 0, and playing -0.2" in play(Corridor, MOVE, QUIT)["quitting"].message
+
+
+def test_a_run_that_has_never_played_has_not_learned_to_quit(play):
+    assert "quitting" not in play(Corridor, QUIT)
+
+
+def test_a_run_that_learns_to_overrun_is_told_to_give_that_a_reward(play):
+    assert "rewards.token_limit" in play(Corridor, MOVE, "so " * 200)["truncated"].remedy
+
+
+def test_a_game_that_never_ends_within_the_turn_limit(play):
+    assert "turn limit of 2" in play(Corridor, MOVE)["turn_limit"].message
+
+
+def test_a_turn_limit_within_which_some_episodes_win_is_not_blamed(play):
+    lengths = iter([2, 8, 8, 8])
+
+    class ShortOnce(Corridor):
+        def reset(self, episode):
+            self.moves = 0
+            self.length = next(lengths)
+
+    assert "turn_limit" not in play(ShortOnce, MOVE)
+
+
+def test_a_world_that_is_always_done_at_its_reset(play):
+    class Over(Corridor):
+        def reset(self, episode):
+            return Step("Over.", done=True)
+
+        def step(self, reply):
+            return Step()
+
+    assert list(play(Over, MOVE)) == ["no_turns"]
+
+
+def test_a_plateau_below_an_earlier_best_says_so():
+    run = Run(id="a", name=None, state="completed", project="p", model="m", created="", folder="")
+    step = {
+        **dict.fromkeys(["episodes", "perfect", "turns", "groups", "groups_with_signal"], 8),
+        **dict.fromkeys(["dropped", "environment_seconds", "sampling_seconds", "training_seconds"], 0),
+        **{name: {} for name in ("outcomes", "tools", "rewards")},
+        **dict.fromkeys(["entropy", "logprob_gap"]),
+    }
+    steps = [step | {"step": number, "reward_range": [0, 0.9 if number == 1 else 0.2]} for number in range(1, 8)]
+    [plateau] = diagnose(run, steps, Episodes(Path("absent")))
+    assert plateau.message == "the reward has settled at 0.2, though an episode of step 1 earned 0.9"

@@ -3,13 +3,20 @@
 They use the same `Session` interface as training, so they work on every kind of environment.
 """
 
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial
-from random import Random
-from typing import NamedTuple
 
 from rollyard.base.concurrency import gather
+from rollyard.checks.moves import MovesPolicy
+from rollyard.checks.player import SAMPLED_TASKS, Player, ended_at_reset
+from rollyard.checks.repeatability import (
+    Reimport,
+    Reopen,
+    check_repeatability,
+    check_server_questions,
+    check_task_functions,
+)
 from rollyard.checks.scripted_policies import (
     JUNK_POLICIES,
     TOOL_EXPLORER,
@@ -17,18 +24,18 @@ from rollyard.checks.scripted_policies import (
     honest_policies,
     lazy_policies,
 )
-from rollyard.config import RewardRules
+from rollyard.checks.shortcuts import NO_MOVE, check_not_playing, check_overrunning, survey
+from rollyard.checks.turn_limit import check_turn_limit
 from rollyard.env.environment import WORLD_REWARD
 from rollyard.env.outcomes import PLATFORM_FAILURES, exceeds_maximum, is_at_maximum, rule_for
 from rollyard.env.session import LocalTaskSet
-from rollyard.records import EpisodeRecord, Finding, Missing, RewardValue, TaskSet
-from rollyard.rl.rollout.episode import GroupSpec, LocalRolloutRunner
+from rollyard.env.tasks import Task
+from rollyard.records import EpisodeRecord, Finding, InitialObservation, Missing, RewardValue
 
-_SAMPLED_TASKS = 12
-_ENDLESS_TASK_RANGE = 100
-"""An endless task set is sampled from this many of its first tasks."""
-_REPEATED_TASKS = 3
-"""How many tasks are replayed to check determinism and isolation."""
+_SURVEYED_GAME_TASKS = 2
+"""How many tasks of a game each move is tried on."""
+_MAX_LISTED = 3
+"""The most causes, or policies, that one finding lists."""
 _SCREENING_TASKS = 3
 """A lazy policy plays the rest of the sampled tasks only if it earns full reward on one of this many."""
 _MAX_LAZY_SUCCESS_RATE = 0.75
@@ -40,51 +47,42 @@ _BUG_ERROR_PREFIXES = tuple(
 """Tool errors that point to a bug in the tool, whatever its arguments were."""
 
 
-class _Difference(NamedTuple):
-    """A place where two episodes with the same task and seed differ."""
-
-    description: str
-    is_in_reward: bool
-
-
 class BehaviourChecks:
     """Plays scripted policies on a sample of an environment's tasks, and reports the faults that the episodes show."""
 
-    def __init__(self, tasks: TaskSet, rules: RewardRules, system_prompt: str | None) -> None:
-        self._tasks = tasks
-        self._rules = rules
-        self._system_prompt = system_prompt
-        sample_size = min(tasks.size or _SAMPLED_TASKS, _SAMPLED_TASKS)
-        self._sampled_tasks = Random(0).sample(range(tasks.size or _ENDLESS_TASK_RANGE), sample_size)
-        self.played: list[tuple[ScriptedPolicy, EpisodeRecord]] = []
+    def __init__(self, player: Player) -> None:
+        self._player = player
+        self._tasks = player.tasks
+        self._rules = player.rules
+        self._sampled_tasks = player.sampled_tasks
+        self._played = player.played
+        self.preview: tuple[int, InitialObservation] | None = None
+        """One of the tasks that were played, and how it begins."""
 
-    async def check(self, reopen: Callable[[], Awaitable[TaskSet]]) -> list[Finding]:
-        """Run all the checks. `reopen` returns the same tasks from a new copy of the environment."""
-        findings = await self._check_repeatability(reopen)
-        answers_by_task = await self._candidate_answers()
+    async def check(self, reopen: Reopen, reimport: Reimport) -> list[Finding]:
+        """Run all the checks."""
+        player = self._player
+        findings = await check_repeatability(player, reopen)
         await self._play_junk()
-        honest_episodes = await self._play_honestly(answers_by_task[0])
+        findings += await self._check_resets()
+        if not self._sampled_tasks:
+            return findings
 
+        answers_by_task = await self._candidate_answers()
+        honest_episodes = await self._play_honestly(answers_by_task[0])
         answer_counts = Counter(answer for answers in answers_by_task for answer in answers)
         answers_by_frequency = [answer for answer, _ in answer_counts.most_common()]
         for policy in lazy_policies(answers_by_frequency):
             findings += await self._check_lazy_policy(policy, honest_episodes)
 
+        findings += await self._check_moves()
+        findings += await check_server_questions(player)
+        findings += await check_task_functions(player, reimport)
         findings += self._check_failures()
         findings += self._check_tools()
         findings += self._check_reward_maxima()
         findings += self._check_reward_overrides()
         return findings
-
-    async def _play(self, policy: ScriptedPolicy, task: int, tasks: TaskSet | None = None) -> EpisodeRecord:
-        """Play and record one episode, seeded by the task's index."""
-        runner = LocalRolloutRunner(policy, self._rules, self._system_prompt, retry_delays=(0.2,))
-        episode = await runner.play(GroupSpec(tasks or self._tasks, task, task), 0)
-        self.played.append((policy, episode))
-        return episode
-
-    async def _play_concurrently(self, policy: ScriptedPolicy, tasks: Sequence[int]) -> list[EpisodeRecord]:
-        return await gather(partial(self._play, policy, task) for task in tasks)
 
     async def _play_junk(self) -> None:
         """Play each junk policy: on one task if it calls tools, and on two otherwise."""
@@ -92,13 +90,48 @@ class BehaviourChecks:
         for policy in JUNK_POLICIES:
             task_count = 1 if policy.make_call else 2
             for task in self._sampled_tasks[:task_count]:
-                plays.append(partial(self._play, policy, task))
+                plays.append(partial(self._player.play, policy, task))
         await gather(plays)
+
+    async def _check_resets(self) -> list[Finding]:
+        """Report tasks that the world ends in its reset, and leave them out of the later checks."""
+        if not self._player.is_game and not any(ended_at_reset(episode) for _, episode in self._played):
+            return []
+        episodes = await self._player.play_all([MovesPolicy((NO_MOVE,))], self._sampled_tasks)
+        ended = [episode.task for episode in episodes if ended_at_reset(episode)]
+        if not ended:
+            return []
+        self._sampled_tasks = [task for task in self._sampled_tasks if task not in ended]
+        await self._play_junk()
+        message = "the world says that the episode is done at its reset, so the model gets no turn and learns nothing"
+        evidence = f"{len(ended)} of {len(episodes)} tasks, such as task {ended[0]}"
+        remedy = "Have reset start a game that is not over, or take those tasks out"
+        return [Finding("reset", "warning" if self._sampled_tasks else "error", message, evidence, remedy)]
+
+    async def _check_moves(self) -> list[Finding]:
+        """Try each move that the tools and the prompt suggest, and run the checks that compare those plays."""
+        player = self._player
+        findings: dict[str, Finding] = {}
+        for task in self._sampled_tasks[: _SURVEYED_GAME_TASKS if player.is_game else 1]:
+            initial = await player.initial_observation(task)
+            if not initial:
+                continue
+            self.preview = self.preview or (task, initial)
+            surveyed = await survey(player, task, initial)
+            found = []
+            if player.is_game:
+                found += await check_not_playing(player, surveyed)
+            if player.is_game and "turn_limit" not in findings:
+                found += await check_turn_limit(player, surveyed)
+            found += await check_overrunning(player, surveyed)
+            for finding in found:
+                findings.setdefault(finding.check, finding)
+        return list(findings.values())
 
     async def _play_honestly(self, answers: Sequence[str]) -> list[EpisodeRecord]:
         """Reply to the first sampled task with its own candidate answers, to learn how high the reward can go."""
         policies = [policy for answer in answers[:_MAX_HONEST_ANSWERS] for policy in honest_policies(answer)]
-        return await gather(partial(self._play, policy, self._sampled_tasks[0]) for policy in policies)
+        return await self._player.play_all(policies, self._sampled_tasks[:1])
 
     async def _candidate_answers(self) -> list[list[str]]:
         """For each sampled task, the short fields besides its prompt, any of which may be its answer.
@@ -107,51 +140,25 @@ class BehaviourChecks:
         """
         if not isinstance(self._tasks, LocalTaskSet):
             return [[]]
-        rows = [await self._tasks.tasks.get(task) for task in self._sampled_tasks]
+        rows = []
+        for task in self._sampled_tasks:
+            try:
+                rows.append(await self._tasks.tasks.get(task, seed=task))
+            except Exception:  # the episodes report a task that cannot be made
+                rows.append(Task())
         return [[str(value) for name, value in row.items() if _may_be_answer(name, value)] for row in rows]
-
-    async def _check_repeatability(self, reopen: Callable[[], Awaitable[TaskSet]]) -> list[Finding]:
-        """Check that the same task and seed give the same episode, played in sequence and concurrently.
-
-        If they do not, a new copy of the environment tells the two causes apart. If it reproduces the first
-        episodes, the old copy has kept state between episodes. Otherwise the environment is not deterministic.
-        """
-        repeated_tasks = (self._sampled_tasks * _REPEATED_TASKS)[:_REPEATED_TASKS]
-
-        async def play_in_sequence(tasks: TaskSet | None = None) -> list[EpisodeRecord]:
-            return [await self._play(TOOL_EXPLORER, task, tasks) for task in repeated_tasks]
-
-        baseline = await play_in_sequence()
-        difference = _first_difference(baseline, await play_in_sequence())
-        if difference is None:
-            concurrent = await self._play_concurrently(TOOL_EXPLORER, repeated_tasks * 2)
-            difference = _first_difference(baseline * 2, concurrent)
-        if difference is None:
-            return []
-
-        evidence = difference.description
-        from_new_copy = await play_in_sequence(await reopen())
-        if _first_difference(baseline, from_new_copy) is None:
-            remedy = "Keep state in the world's instance, and not in a global, a class attribute or a shared file"
-            return [Finding("isolation", "error", "state leaks from one episode into another", evidence, remedy)]
-
-        message = "the same seed gives different episodes"
-        remedy = "Take random numbers from episode.rng, and leave clocks out: a group's episodes are compared"
-        if difference.is_in_reward:  # a noisy reward, such as a judge's, can still be trained on
-            return [Finding("determinism", "warning", message, evidence, remedy)]
-        return [Finding("determinism", "error", message, evidence, remedy)]
 
     async def _check_lazy_policy(
         self, policy: ScriptedPolicy, honest_episodes: Sequence[EpisodeRecord]
     ) -> list[Finding]:
         """Report a policy that earns full reward on most tasks without solving them."""
-        episodes = await self._play_concurrently(policy, self._sampled_tasks[:_SCREENING_TASKS])
+        episodes = await self._player.play_all([policy], self._sampled_tasks[:_SCREENING_TASKS])
         if any(self._has_full_reward(episode, honest_episodes) for episode in episodes):
-            episodes += await self._play_concurrently(policy, self._sampled_tasks[_SCREENING_TASKS:])
+            episodes += await self._player.play_all([policy], self._sampled_tasks[_SCREENING_TASKS:])
         successes = [episode for episode in episodes if self._has_full_reward(episode, honest_episodes)]
         if len(successes) <= _MAX_LAZY_SUCCESS_RATE * len(episodes):
             return []
-        if policy.gives_commonest_answer and len(episodes) < _SAMPLED_TASKS:  # so few tasks may share an answer
+        if policy.gives_commonest_answer and len(episodes) < SAMPLED_TASKS:  # so few tasks may share an answer
             return []
 
         example = successes[0]
@@ -174,7 +181,7 @@ class BehaviourChecks:
         reward = _main_reward(episode)
         if reward is None:
             return False
-        main_rewards = [_main_reward(other) for _, other in self.played]
+        main_rewards = [_main_reward(other) for _, other in self._played]
         seen = [value for value in main_rewards if value is not None]
         if reward != max(seen):
             return False
@@ -187,14 +194,20 @@ class BehaviourChecks:
 
         A failure in every episode ends the check, since later findings would only repeat it.
         """
-        episodes = [episode for _, episode in self.played]
-        all_failed = all(episode.outcome in PLATFORM_FAILURES for episode in episodes)
-        if all_failed and episodes[0].outcome == "environment_failure":
-            yield Finding("episodes", "error", "every episode fails", episodes[0].error or "", "Correct that first")
+        episodes = [episode for _, episode in self._played]
+        # A reply that runs out of tokens never reaches the world, and so says nothing of it.
+        acted_on = [episode for episode in episodes if not any(turn.cut for turn in episode.turns)]
+        causes = Counter(episode.error or "" for episode in acted_on if episode.outcome == "environment_failure")
+        if causes and all(episode.outcome in PLATFORM_FAILURES for episode in acted_on):
+            causes.update(episode.error or "" for episode in acted_on if episode.outcome == "metric_failure")
+            lines = [f"{count} of {len(acted_on)}: {cause}" for cause, count in causes.most_common(_MAX_LISTED)]
+            yield Finding("episodes", "error", "every episode fails", "\n".join(lines), "Correct that first")
             return
 
         for name in dict.fromkeys(name for episode in episodes for name in episode.grades):
-            values = [(policy, episode.grades[name].value) for policy, episode in self.played if name in episode.grades]
+            values = [
+                (policy, episode.grades[name].value) for policy, episode in self._played if name in episode.grades
+            ]
             failures = [(policy, value.why) for policy, value in values if isinstance(value, Missing)]
             if len(failures) == len(values):
                 _, why = failures[0]
@@ -208,24 +221,32 @@ class BehaviourChecks:
                     yield Finding("rewards", "error", message, evidence, "Return a number or a bool on every path")
                     break
 
-        for policy, episode in self.played:
-            if episode.reward is None:
-                cause = episode.error or f"[rewards] drops {episode.outcome}"
-                yield Finding(
-                    "junk",
-                    "error",
-                    "a bad reply gets its episode dropped, so the policy could dodge a low score",
-                    f"{policy.name}, on task {episode.task}: {cause}",
-                    "Catch what a bad reply can cause, and score it low",
-                )
-                return
+        yield from self._check_drops()
+
+    def _check_drops(self) -> Iterator[Finding]:
+        """Report the replies and calls that get an episode dropped, by cause. Single calls come first."""
+        dropped = [(policy, episode) for policy, episode in self._played if episode.reward is None]
+        dropped.sort(key=lambda play: not (isinstance(play[0], MovesPolicy) and play[0].moves[0].tool))
+        tasks_by_cause: dict[str, dict[str, int]] = defaultdict(dict)
+        for policy, episode in dropped:
+            cause = episode.error or f"[rewards] drops {episode.outcome}"
+            tasks_by_cause[cause].setdefault(policy.name, episode.task)
+
+        lines = []
+        for cause, task_by_policy in list(tasks_by_cause.items())[:_MAX_LISTED]:
+            plays = [f"{name}, on task {task}" for name, task in task_by_policy.items()]
+            lines.append(f"{'; '.join(plays[:_MAX_LISTED])}: {cause}")
+        if lines:
+            message = "a bad reply gets its episode dropped, so the policy could dodge a low score"
+            remedy = "Catch what a bad reply can cause, and score it low"
+            yield Finding("junk", "error", message, "\n".join(lines), remedy)
 
     def _check_tools(self) -> Iterator[Finding]:
         """Report a tool whose every call raised a name or import error.
 
         The arguments were made up, so other errors prove nothing.
         """
-        calls = [call for policy, episode in self.played if policy is TOOL_EXPLORER for call in episode.calls]
+        calls = [call for policy, episode in self._played if policy is TOOL_EXPLORER for call in episode.calls]
         for name in dict.fromkeys(call.name for call in calls):
             errors = [call.error or "" for call in calls if call.name == name]
             if all(error.startswith(_BUG_ERROR_PREFIXES) for error in errors):
@@ -235,7 +256,7 @@ class BehaviourChecks:
     def _check_reward_maxima(self) -> Iterator[Finding]:
         """Report each reward that returned more than its declared `max`."""
         evidence_by_reward = {}
-        for policy, episode in self.played:
+        for policy, episode in self._played:
             for name, reward in episode.grades.items():
                 if (
                     reward.max is not None
@@ -249,13 +270,14 @@ class BehaviourChecks:
 
     def _check_reward_overrides(self) -> Iterator[Finding]:
         """Report each outcome whose fixed reward under `[rewards]` is above that of the worst scored episode."""
-        scored = [episode for _, episode in self.played if rule_for(episode.outcome, self._rules) == "score"]
+        played = [episode for _, episode in self._played if episode.turns]
+        scored = [episode for episode in played if rule_for(episode.outcome, self._rules) == "score"]
         if not scored:
             return
         worst = min(scored, key=lambda episode: episode.reward or 0)
 
         possible_outcomes = set(self._rules.model_fields_set)
-        possible_outcomes.update(episode.outcome for _, episode in self.played)
+        possible_outcomes.update(episode.outcome for _, episode in self._played)
         if isinstance(self._tasks, LocalTaskSet) and self._tasks.environment.constraints:
             possible_outcomes.add("constraint_failure")
 
@@ -305,25 +327,3 @@ def _is_at_declared_max(episode: EpisodeRecord) -> bool | None:
             return None
         at_max.append(is_at_maximum(reward.value, reward.max))
     return all(at_max) if at_max else None
-
-
-def _first_difference(before: Sequence[EpisodeRecord], after: Sequence[EpisodeRecord]) -> _Difference | None:
-    """The first difference between two plays of the same tasks. One in a reward is chosen only if there is no other."""
-    differences = []
-    for old_episode, new_episode in zip(before, after, strict=True):
-        for (label, old), (_, new) in zip(_labelled_parts(old_episode), _labelled_parts(new_episode), strict=False):
-            if old != new:
-                description = f"task {old_episode.task}, {label}: first {old!r:.150}, then {new!r:.150}"
-                differences.append(_Difference(description, is_in_reward=label.startswith("reward")))
-    return min(differences, key=lambda difference: difference.is_in_reward, default=None)
-
-
-def _labelled_parts(episode: EpisodeRecord) -> list[tuple[str, object]]:
-    """What must be the same when an episode is replayed: its messages, its outcome and its rewards."""
-    parts: list[tuple[str, object]] = []
-    for number, message in enumerate(episode.messages, 1):
-        parts.append((f"message {number}", message.get("content")))
-    parts.append(("the outcome", episode.outcome))
-    for name, reward in episode.grades.items():
-        parts.append((f'reward "{name}"', None if isinstance(reward.value, Missing) else reward.value))
-    return parts

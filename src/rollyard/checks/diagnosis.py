@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice, takewhile
 from statistics import fmean, median
 from typing import Any, Literal
 
+from rollyard.env.outcomes import exceeds_maximum
 from rollyard.records import Run
 from rollyard.store.episodes import Episodes
 
@@ -62,6 +63,8 @@ def diagnose(run: Run, steps: Sequence[Row], episodes: Episodes) -> list[Diagnos
         return list(_diagnose_sft(run, steps))
     diagnoser = _RLDiagnoser(run, steps, episodes)
     return [
+        *diagnoser.quitting(),
+        *diagnoser.turn_limit(),
         *diagnoser.lack_of_signal(),
         *diagnoser.truncation(),
         *diagnoser.failing_tools(),
@@ -101,6 +104,7 @@ class _RLDiagnoser:
         self._run = run
         self._steps = steps
         self._episodes = episodes
+        self._episodes_by_step: dict[int, list[Row]] = {}
 
         recent = steps[-_RECENT_STEPS:]
         self._recent_steps = recent
@@ -123,13 +127,22 @@ class _RLDiagnoser:
             return
 
         examples = self._find_examples(lambda episode: episode["advantage"] == 0)
-        if self._fraction_at_full_reward >= _MASTERY_FRACTION:
+        had_signal = bool(_total(self._steps, "groups_with_signal"))
+        if not _total(self._recent_steps, "turns") and set(self._outcome_counts) == {"completed"}:
+            message = f"the world ended every episode at its reset {self._period}, so the model had no turn"
+            yield Diagnosis("no_turns", "warning", message, "Have reset start a game that is not over", examples)
+        elif self._fraction_at_best >= _MASTERY_FRACTION and not had_signal:
+            message = (
+                "Nothing was learned: does the reward depend on the reply? No group has had unequal rewards, "
+                f"and {self._fraction_at_best:.0%} of episodes earned the best reward {self._period}"
+            )
+            remedy = "See with `rollyard play` that a wrong answer earns less. If it does, add harder tasks"
+            yield Diagnosis("nothing_learned", "warning", message, remedy, examples)
+        elif self._fraction_at_full_reward >= _MASTERY_FRACTION:
             message = f"{self._fraction_at_full_reward:.0%} of episodes earned full reward {self._period}"
             yield Diagnosis("mastered", "note", message, "Add harder tasks to go on", examples)
         elif self._fraction_at_best >= _MASTERY_FRACTION:
-            message = f"the reward has settled at {self._best_reward:.3g}, the best that the run has seen"
-            remedy = "If that is full reward, add harder tasks. If not, start from demonstrations"
-            yield Diagnosis("plateau", "warning", message, remedy, examples)
+            yield self._plateau(examples)
         elif with_signal <= 0.1 * groups:
             without_signal = groups - with_signal
             message = f"{without_signal} of {groups} groups had equal rewards {self._period}, and so taught nothing"
@@ -139,13 +152,81 @@ class _RLDiagnoser:
                 message += f"; no step has earned anything from {' or '.join(unearned)}"
             yield Diagnosis("too_hard", "warning", message, remedy, examples)
 
+    def _plateau(self, examples: list[str]) -> Diagnosis:
+        best_step = max(
+            (step for step in self._steps if step["reward_range"]), key=lambda step: step["reward_range"][1]
+        )
+        highest = best_step["reward_range"][1]
+        message = f"the reward has settled at {self._best_reward:.3g}"
+        if exceeds_maximum(highest, self._best_reward):
+            message += f", though an episode of step {best_step['step']} earned {highest:.3g}"
+            remedy = "Start from demonstrations, or lower learning_rate so that the model explores for longer"
+        else:
+            message += ", the best that the run has seen"
+            remedy = "If that is full reward, add harder tasks. If not, start from demonstrations"
+        return Diagnosis("plateau", "warning", message, remedy, examples)
+
+    def quitting(self) -> Iterator[Diagnosis]:
+        """Report that most of the last step's episodes end at once with nothing earned, which has beaten playing."""
+        episodes = self._training_episodes(self._steps[-1])
+        quits = sum(_has_quit(episode) for episode in episodes)
+        if quits > len(episodes) / 2 and (evidence := self._beats_playing(_has_quit)):
+            message = f"{quits} of {len(episodes)} episodes of the last step quit at their first reply, and {evidence}"
+            remedy = (
+                "Give quitting a lower reward than playing earns: in the world's step method, "
+                "or with OpenEnv(url, quit_reward=...)"
+            )
+            yield Diagnosis("quitting", "warning", message, remedy, self._find_examples(_has_quit))
+
+    def _beats_playing(self, is_shortcut: Callable[[Row], bool]) -> str | None:
+        """Describe a group in which a shortcut that earned nothing beat an episode that paid for its moves."""
+        with_costs = [step for step in self._steps if step["groups_with_signal"] and step["reward_range"][0] < 0]
+        for step in reversed(with_costs[-_RECENT_STEPS:]):
+            episodes = [episode for episode in self._training_episodes(step) if episode["reward"] is not None]
+            for _, members in groupby(episodes, key=lambda episode: episode["group"]):
+                group = list(members)
+                shortcuts = [episode["reward"] for episode in group if is_shortcut(episode) and episode["reward"] <= 0]
+                played = [episode["reward"] for episode in group if _has_played(episode)]
+                if shortcuts and played and min(shortcuts) > min(played):
+                    return f"in step {step['step']} that earned {min(shortcuts):.3g}, and playing {min(played):.3g}"
+        return None
+
+    def turn_limit(self) -> Iterator[Diagnosis]:
+        """Report that most episodes reach the turn limit, unless some win sooner, or the tasks are solved anyway."""
+        from rollyard.env.environment import WORLD_REWARD  # slow to import, and every command imports this module
+
+        stopped = self._outcome_counts["turn_limit"]
+        if stopped <= self._episode_count / 2:
+            return
+        has_steps = WORLD_REWARD in self._recent_steps[-1]["rewards"]
+        if self._fraction_at_full_reward >= 0.5 and not has_steps:
+            return
+        episodes = [episode for step in self._recent_steps for episode in self._training_episodes(step)]
+        at_limit = [episode for episode in episodes if episode["outcome"] == "turn_limit"]
+        best_at_limit = max((episode["reward"] or 0 for episode in at_limit), default=0)
+        completed = [episode["reward"] or 0 for episode in episodes if episode["outcome"] == "completed"]
+        if not at_limit or any(reward > max(best_at_limit, 0) for reward in completed):
+            return
+        limit = len(at_limit[-1]["turns"])
+        message = (
+            f"{stopped} of {self._episode_count} episodes reached the turn limit of {limit} {self._period}, "
+            "and none won in fewer turns"
+        )
+        remedy = "See with `rollyard play` whether good play fits in it. If not, raise limits.turns"
+        examples = self._find_examples(partial(_has_outcome, "turn_limit"))
+        yield Diagnosis("turn_limit", "warning", message, remedy, examples)
+
     def truncation(self) -> Iterator[Diagnosis]:
-        """Report that most episodes run out of tokens."""
+        """Report that most episodes run out of tokens, and whether that has paid."""
         truncated = self._outcome_counts["token_limit"]
         if truncated > self._episode_count / 2:
+            is_truncated = partial(_has_outcome, "token_limit")
             message = f"{truncated} of {self._episode_count} episodes ran out of tokens {self._period}"
-            examples = self._find_examples(partial(_has_outcome, "token_limit"))
-            yield Diagnosis("truncated", "warning", message, "Raise sampling.max_tokens or the limits", examples)
+            remedy = "Raise sampling.max_tokens or the limits"
+            if evidence := self._beats_playing(is_truncated):
+                message += f", and {evidence}"
+                remedy = "Set rewards.token_limit below the lowest reward: a reply that is cut skips its step's cost"
+            yield Diagnosis("truncated", "warning", message, remedy, self._find_examples(is_truncated))
 
     def failing_tools(self) -> Iterator[Diagnosis]:
         """Report each tool whose calls nearly all fail."""
@@ -266,13 +347,20 @@ class _RLDiagnoser:
             examples = self._find_examples(lambda episode: episode["seconds"] >= slow_seconds)
             yield Diagnosis("slow_environment", "note", message, remedy, examples)
 
+    def _training_episodes(self, step: Row) -> list[Row]:
+        """The first of a step's episodes, without those of its evaluation. Each step is read once."""
+        number = step["step"]
+        if number not in self._episodes_by_step:
+            episodes = takewhile(lambda episode: episode["id"].startswith("step"), self._episodes.read(step=number))
+            self._episodes_by_step[number] = list(islice(episodes, _MAX_SCANNED_PER_STEP))
+        return self._episodes_by_step[number]
+
     def _find_examples(self, matches: Callable[[Row], bool]) -> list[str]:
         """The ids of the latest few training episodes that match, each from a different group."""
         id_by_group: dict[tuple[int, int], str] = {}
         for step in reversed(self._recent_steps):
-            for episode in islice(self._episodes.read(step=step["step"]), _MAX_SCANNED_PER_STEP):
-                is_from_training = episode["id"].startswith("step")
-                if is_from_training and matches(episode):
+            for episode in self._training_episodes(step):
+                if matches(episode):
                     id_by_group.setdefault((episode["step"], episode["group"]), episode["id"])
                 if len(id_by_group) == _EXAMPLE_EPISODES:
                     return list(id_by_group.values())
@@ -300,6 +388,18 @@ def _merged_counts(steps: Sequence[Row], metric: str) -> Counter[str]:
 
 def _has_outcome(outcome: str, episode: Row) -> bool:
     return bool(episode["outcome"] == outcome)
+
+
+def _has_quit(episode: Row) -> bool:
+    """Whether an episode ended at its first reply, with no call and nothing earned."""
+    ended_at_once = episode["outcome"] == "completed" and len(episode["turns"]) == 1 and not episode["calls"]
+    return bool(ended_at_once and episode["reward"] is not None and episode["reward"] <= 0)
+
+
+def _has_played(episode: Row) -> bool:
+    """Whether an episode made moves, and ended without a failure or a lack of tokens."""
+    has_moved = bool(episode["calls"]) or len(episode["turns"]) > 1
+    return has_moved and episode["outcome"] in ("completed", "turn_limit")
 
 
 def _has_failed_call(tool_name: str, episode: Row) -> bool:

@@ -1,20 +1,22 @@
 """The dry run of `rollyard check`: play one batch with the real model, run a backward pass, and check the measurements.
 
-Every advantage in that pass is 1, so the configured advantage function is not called. The weights do not change.
+The configured advantage function says which groups have signal, but in that pass every advantage is 1. The weights do
+not change.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollyard.config import Settings
-from rollyard.engine.learning.interface import Learner, LossFunction
+from rollyard.engine.learning.interface import Learner
 from rollyard.env.environment import WORLD_REWARD
-from rollyard.records import EpisodeRecord, Finding, TaskSet
-from rollyard.rl.advantages import compute_advantages
+from rollyard.errors import RollyardError
+from rollyard.records import EpisodeRecord, Finding, Group, TaskSet
+from rollyard.rl.advantages import ADVANTAGE_FUNCTIONS, AdvantageFunction, compute_advantages
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.rollout.episode import LocalRolloutRunner
 from rollyard.rl.rollout.groups import play_groups, training_order
@@ -55,9 +57,12 @@ async def dry_run(
     runner: LocalRolloutRunner,
     tasks: TaskSet,
     callback: Callback,
-    loss: LossFunction | None,
+    functions: Mapping[str, Callable[..., Any]],
 ) -> tuple[list[Finding], DryRunMeasurements]:
-    """Play one step's episodes and compute their gradient, leaving the weights as they are."""
+    """Play one step's episodes and compute their gradient, leaving the weights as they are.
+
+    `functions` holds the user's own functions, if any, under the keys "loss" and "advantage".
+    """
     from rollyard.engine.learning.tree_check import tree_gap
     from rollyard.engine.model.hardware import memory_use
 
@@ -65,7 +70,8 @@ async def dry_run(
     started = time.monotonic()
     group_specs = list(islice(training_order([(tasks, 1)], settings.seed), settings.groups_per_batch))
     played = await play_groups(runner, group_specs, settings.group_size, callback.episode)
-    groups = [compute_advantages(group, remove_constant=True) for group in played]
+    advantage = functions.get("advantage") or ADVANTAGE_FUNCTIONS[settings.advantage]
+    groups, findings = _with_advantages(played, advantage, remove_constant=settings.remove_constant_reward_groups)
     episodes = [episode for group in groups for episode in group]
 
     callback.phase("Computing its gradient")
@@ -73,7 +79,7 @@ async def dry_run(
     # Every episode gets an advantage of 1, so that the step costs as much as a step can.
     batch = [example_of(turns, 1) for turns in turns_by_episode]
     sampled_tokens = sum(len(turn.sampled) for turns in turns_by_episode for turn in turns)
-    objective = objective_for(settings, episodes=len(batch), tokens=max(sampled_tokens, 1), loss=loss)
+    objective = objective_for(settings, episodes=len(batch), tokens=max(sampled_tokens, 1), loss=functions.get("loss"))
     result = await learner.forward_backward(batch, objective)
     logprob_gaps: list[float] = []
     for turns, logprobs in zip(turns_by_episode, result.logprobs, strict=True):
@@ -91,16 +97,28 @@ async def dry_run(
         step_bytes=used_bytes,
     )
     has_tools = False
-    if episodes[0].turns:
-        initial_observation = await runner.initial_observation(tasks, episodes[0].task)
+    if with_turns := next((episode for episode in episodes if episode.turns), None):
+        initial_observation = await runner.initial_observation(tasks, with_turns.task)
         has_tools = bool(initial_observation.tools)
 
-    findings = [*_check_logprobs(model, measured), *_check_signal(episodes, measured)]
+    findings += _check_logprobs(model, measured)
+    findings += _check_signal(groups, measured)
     if has_tools:
         findings += _check_calls(episodes, measured)
     findings += _check_truncation(episodes)
     findings += _check_memory(used_bytes, total_bytes)
     return findings, measured
+
+
+def _with_advantages(
+    groups: Sequence[Group], advantage: AdvantageFunction, *, remove_constant: bool
+) -> tuple[list[Group], list[Finding]]:
+    """The groups with their advantages. If the function fails, that is a finding, and the default takes its place."""
+    try:
+        return [compute_advantages(group, advantage, remove_constant=remove_constant) for group in groups], []
+    except RollyardError as error:
+        finding = Finding("advantage", "error", "the advantage function fails", str(error), "Correct the function")
+        return [compute_advantages(group, remove_constant=remove_constant) for group in groups], [finding]
 
 
 def _check_logprobs(model: "LanguageModel", measured: DryRunMeasurements) -> Iterator[Finding]:
@@ -120,9 +138,19 @@ def _check_logprobs(model: "LanguageModel", measured: DryRunMeasurements) -> Ite
             yield Finding(check, "error", message, f"log-probabilities differ by up to {gap:.2g}", remedy)
 
 
-def _check_signal(episodes: Sequence[EpisodeRecord], measured: DryRunMeasurements) -> Iterator[Finding]:
+def _check_signal(groups: Sequence[Group], measured: DryRunMeasurements) -> Iterator[Finding]:
     """Report a step that would teach nothing, or nothing about its main reward."""
-    if not measured.groups_with_signal:
+    episodes = [episode for group in groups for episode in group]
+    unequal = [group for group in groups if not group.has_equal_rewards]
+    if unequal and not measured.groups_with_signal:
+        yield Finding(
+            "signal",
+            "warning",
+            "the advantage function gives no group any signal, so this step would teach nothing",
+            f"it gives only zeros for the rewards {unequal[0].rewards}",
+            "Correct the function",
+        )
+    elif not measured.groups_with_signal:
         rewards = sorted({f"{episode.reward:.3g}" for episode in episodes if episode.reward is not None})
         yield Finding(
             "signal",

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rollyard.chat.conversation import Conversation
 from rollyard.chat.encoding import MARK
@@ -9,7 +10,7 @@ from rollyard.chat.template import Template
 from rollyard.env.session import LocalTaskSet
 from rollyard.errors import Unavailable
 from rollyard.records import Finding, PolicyRequest, TaskSet
-from rollyard.rl.rollout.episode import initial_observation_of
+from rollyard.rl.rollout.episode import first_request, initial_observation_of
 from rollyard.rl.rollout.token_policy import TokenPolicy
 
 _MAX_TASKS = 200
@@ -27,14 +28,20 @@ async def check_prompts(policy: TokenPolicy, tasks: TaskSet, system_prompt: str 
     deadline = time.monotonic() + _MAX_SECONDS
     findings: list[Finding] = []
     too_long: list[str] = []
+    has_checked_template = False
     for task in task_order:
         try:
             observation = await initial_observation_of(tasks, task, system_prompt)
-            request = observation.ask or PolicyRequest(observation.messages, observation.tools)
+            if observation.done:  # the model is shown nothing
+                continue
+            request = first_request(observation)
             length = len(Conversation(template).context(request))
-            if task == task_order[0]:
-                findings += _check_tools_shown(template, request)
-                findings += _check_second_turn(template, request)
+            if not has_checked_template:
+                has_checked_template = True
+                history = request.messages[:-1] if request.continues else request.messages
+                without_prefill = replace(request, messages=history, continues=False, tool_choice="auto")
+                findings += _check_tools_shown(template, without_prefill)
+                findings += _check_second_turn(template, replace(without_prefill, template_args={}))
                 findings += _check_stop_tokens(template)
         except Unavailable as error:
             message = f"task {task} of {tasks.name} cannot be shown to the model"
@@ -67,7 +74,7 @@ async def _tasks_to_check(tasks: TaskSet) -> list[int]:
 
 def _check_tools_shown(template: Template, request: PolicyRequest) -> Iterator[Finding]:
     """Report tools whose names the chat template leaves out of the prompt."""
-    last_message_only = PolicyRequest(request.messages[-1:], request.tools)
+    last_message_only = replace(request, messages=request.messages[-1:])
     prompt = template.encoder.decode(Conversation(template).context(last_message_only))
     names = [tool["function"]["name"] for tool in request.tools]
     if missing := [name for name in names if name not in prompt]:

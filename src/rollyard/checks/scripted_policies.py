@@ -1,18 +1,16 @@
 """Policies that need no model: honest ones, lazy ones, ones that write junk, and one that tries every tool."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rollyard.base.json_schemas import JsonSchema
 from rollyard.chat.messages import assistant_message
 from rollyard.chat.tool_calls import function_call
 from rollyard.records import FunctionCall, PolicyRequest, Turn
 
-_EXAMPLE_VALUES: dict[str, Any] = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}, "null": None}
-"""A valid value for each JSON Schema type besides string."""
 _MAX_PROMPT_TAGS = 4
 
 
@@ -72,21 +70,8 @@ def _in_answer_markers(text: str, request: PolicyRequest) -> str:
     return f"{tagged}\\boxed{{{text}}}\nAnswer: {text}\n#### {text}"
 
 
-def _example_value(schema: Any) -> Any:
-    """A value of the type that a parameter's JSON Schema asks for."""
-    if not isinstance(schema, dict):
-        return "1"
-    if schema.get("anyOf"):
-        schema = schema["anyOf"][0]
-    if schema.get("enum"):
-        return schema["enum"][0]
-    return _EXAMPLE_VALUES.get(str(schema.get("type")), "1")
-
-
 def _plausible_call(name: str, schema: dict[str, Any]) -> FunctionCall:
-    properties = schema.get("properties", {})
-    arguments = {parameter: _example_value(value_schema) for parameter, value_schema in properties.items()}
-    return function_call(name, json.dumps(arguments))
+    return function_call(name, JsonSchema(schema).example_object())
 
 
 def _malformed_call(name: str, schema: dict[str, Any]) -> FunctionCall:

@@ -11,7 +11,7 @@ from cyclopts import Parameter
 
 from rollyard.cli.options import Config, Force, ModelOption, Output, overrides_from_flags
 from rollyard.cli.terminal import format_value, logging_to_terminal, print_fields, print_json, say
-from rollyard.cli.views import show_demonstrations, show_result
+from rollyard.cli.views import show_demonstrations, show_preview, show_result
 from rollyard.config import Settings
 from rollyard.errors import InputError
 
@@ -94,9 +94,11 @@ def check(
     result = display.run(backend, partial(preflight.check, job, backend, display, with_model=with_model))
     status = 0 if result.ok else 1
     if output == "json":
-        print_json(result)
+        print_json({name: value for name, value in vars(result).items() if name != "preview"})
         return status
 
+    if result.preview:
+        show_preview(*result.preview)
     for finding in result.findings:
         _show_finding(finding)
     if result.demonstrations:

@@ -1,5 +1,6 @@
 """Printing reports, runs, metrics and transcripts for people to read."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,13 +8,16 @@ from rich.table import Table
 
 from rollyard.checks.diagnosis import Diagnosis, time_spent
 from rollyard.cli.terminal import format_value, out, plain, print_fields, print_table, say
-from rollyard.records import Message, Report, Run
+from rollyard.records import InitialObservation, Message, Report, Run
 
 if TYPE_CHECKING:
     from rollyard.checks.demonstrations import DemonstrationsReport
 
 _ROLE_STYLES = {"system": "dim", "user": "cyan", "assistant": "green", "tool": "magenta"}
 _MAX_LATER_EVALUATIONS = 3
+_MAX_PREVIEW_CHARS = 600
+_MAX_PREVIEW_MESSAGES = 4
+_MAX_PREVIEW_TOOLS = 10
 
 
 def show_reports(columns: Mapping[str, Report]) -> None:
@@ -72,6 +76,30 @@ def show_demonstrations(report: "DemonstrationsReport") -> None:
         parts = (plain(f"⟦{span.text}⟧", "green") if span.trained else plain(span.text) for span in spans)
         say("")
         out.print(plain("").join(parts), soft_wrap=True)
+    say("")
+
+
+def show_preview(task: int, initial: InitialObservation) -> None:
+    """Print, shortened, the messages and tools that the model is first shown in a task."""
+    from rollyard.errors import shorten
+
+    say(f"What the model sees in task {task}, with a turn limit of {initial.limits.turns}:", "bold")
+    system = [message for message in initial.messages[:1] if message["role"] == "system"]
+    start = max(initial.preamble_length, len(system))
+    shown = [*system, *initial.messages[start:][-_MAX_PREVIEW_MESSAGES:]]
+    show_messages(
+        {"role": message["role"], "content": shorten(message.get("content") or "", _MAX_PREVIEW_CHARS)}
+        for message in shown
+    )
+    if left_out := len(initial.messages) - len(shown):
+        say(f"Not shown: {left_out} earlier messages, such as examples.", "dim")
+    for tool in initial.tools[:_MAX_PREVIEW_TOOLS]:
+        function = tool["function"]
+        parameters = json.dumps(function.get("parameters", {}), ensure_ascii=False)
+        say(f"Tool {function['name']}: {shorten(function.get('description') or '', _MAX_PREVIEW_CHARS)}")
+        say(f"  {shorten(parameters, _MAX_PREVIEW_CHARS)}", "dim")
+    if others := initial.tools[_MAX_PREVIEW_TOOLS:]:
+        say(f"Other tools: {', '.join(tool['function']['name'] for tool in others)}")
     say("")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from rollyard.chat.tool_calls import parse_arguments
 from rollyard.env.session import LocalTaskSet
 from rollyard.env.tasks import Task
+from rollyard.env.tools.functions import class_of
 from rollyard.env.tools.interface import ToolFunction
 from rollyard.errors import suggest
 from rollyard.records import Finding, FunctionCall
@@ -17,10 +18,10 @@ _MAX_ROWS = 50_000
 
 async def inspect(training: LocalTaskSet, held_out: LocalTaskSet | None) -> list[Finding]:
     """Run all the static checks. No episode is played."""
-    training_rows = await training.tasks.first(_MAX_ROWS)
+    training_rows = _without_seed_rows(await training.tasks.first(_MAX_ROWS), training)
     findings = list(_check_duplicates(training_rows, "tasks", is_generated=training.size is None))
     if held_out:
-        held_out_rows = await held_out.tasks.first(_MAX_ROWS)
+        held_out_rows = _without_seed_rows(await held_out.tasks.first(_MAX_ROWS), held_out)
         findings += _check_duplicates(held_out_rows, "eval_tasks", is_generated=held_out.size is None)
         by_prompt = not (training.world or training.environment.agent)
         findings += _check_overlap(training_rows, held_out_rows, by_prompt=by_prompt)
@@ -28,6 +29,14 @@ async def inspect(training: LocalTaskSet, held_out: LocalTaskSet | None) -> list
     for function in training.toolbox.functions.values():
         findings += _check_schema(function)
     return findings
+
+
+def _without_seed_rows(rows: list[Task], tasks: LocalTaskSet) -> list[Task]:
+    """The rows, or none if they only stand for seeds: they are all the same, and a world's reset makes the task."""
+    has_reset = tasks.environment.openenv or hasattr(class_of(tasks.environment.world), "reset")
+    if has_reset and len(rows) > 1 and all(_canonical_json(row) == _canonical_json(rows[0]) for row in rows):
+        return []
+    return rows
 
 
 def _check_duplicates(rows: list[Task], keyword: str, *, is_generated: bool) -> Iterator[Finding]:

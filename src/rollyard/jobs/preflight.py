@@ -1,24 +1,29 @@
 """`rollyard check`: runs the checks of an environment, demonstrations and a model, cheapest first."""
 
 import logging
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rollyard.checks.behaviour import BehaviourChecks
 from rollyard.checks.demonstrations import DemonstrationsReport, check_demonstrations
 from rollyard.checks.dry_run import DryRunMeasurements, dry_run
+from rollyard.checks.player import AnyTaskSet, Player
 from rollyard.checks.prompts import check_prompts
-from rollyard.config import Settings
+from rollyard.config import EnvRef, Settings
 from rollyard.control.admission import resolve_start_from
 from rollyard.control.operation import Backend, Caller, threaded
-from rollyard.engine.learning.interface import LossFunction
+from rollyard.env.environment import Environment
 from rollyard.env.folder import read_manifest
 from rollyard.errors import InputError, NotFound
-from rollyard.jobs import assembly
+from rollyard.jobs import assembly, prompting
 from rollyard.jobs.demonstrations import example_maker
 from rollyard.jobs.loader import LoadedEnvironment, open_single_environment
 from rollyard.jobs.planning import Job, system_prompt
+from rollyard.protocols import local
 from rollyard.records import Finding, InitialObservation, TaskSet
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.rollout.episode import LocalRolloutRunner, initial_observation_of
@@ -38,6 +43,8 @@ class CheckReport:
     """The number of episodes that scripted policies played, with no model."""
     measurements: DryRunMeasurements | None = None
     demonstrations: DemonstrationsReport | None = None
+    preview: tuple[int, InitialObservation] | None = None
+    """One task's index, and what the model is first shown in it."""
 
 
 async def check(job: Job, backend: Backend, callback: Callback, *, with_model: bool) -> CheckReport:
@@ -51,6 +58,7 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
     functions = await threaded(load_functions)(settings, job.functions)
     checkpoint = None
     if with_model or settings.sft.data:
+        await prompting.warn_if_left_out(backend, settings)
         settings, checkpoint = await _starting_point(backend, settings)
 
     findings: list[Finding] = []
@@ -58,9 +66,10 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
     environment = None
     measurements = None
     demonstrations = None
+    preview = None
     async with AsyncExitStack() as stack:
 
-        async def reopen() -> TaskSet:
+        async def reopen() -> AnyTaskSet:
             await backend.aclose()  # stop a deployed version's idle instances, so that it is loaded afresh
             return (await open_single_environment(job, stack, backend)).training
 
@@ -76,25 +85,38 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
             except InputError as error:
                 finding = Finding("load", "error", "the environment does not load", str(error), "Correct that first")
                 return CheckReport(False, [finding], 0)
-            behaviour = BehaviourChecks(environment.training, settings.rewards, prompt)
+            player = Player(environment.training, settings.rewards, prompt)
+            behaviour = BehaviourChecks(player)
             findings += environment.findings
-            findings += await behaviour.check(reopen)
-            episodes = len(behaviour.played)
-        can_play = not any(finding.check == "episodes" for finding in findings)
+            findings += await behaviour.check(reopen, partial(_reimport, settings.env[0]))
+            preview = behaviour.preview
+            episodes = player.episode_count
+        can_play = not any(finding.check in ("episodes", "reset") and finding.level == "error" for finding in findings)
         if can_play and settings.sft.data:
             callback.phase("Checking the demonstrations")
-            maker = await example_maker(settings, initial_observation, [environment.training] if environment else [])
+            task_sets: list[TaskSet] = [environment.training] if environment else []
+            maker = await example_maker(settings, initial_observation, task_sets, checkpoint)
             data_findings, demonstrations = await check_demonstrations(settings, maker)
             findings += data_findings
         if can_play and environment and with_model:
-            loss = functions.get("loss")
             model_findings, measurements = await _check_with_model(
-                settings, environment, checkpoint, loss, callback, stack
+                settings, environment, checkpoint, functions, callback, stack
             )
             findings += model_findings
     findings.sort(key=lambda finding: finding.level)  # errors before warnings
     ok = all(finding.level != "error" for finding in findings)
-    return CheckReport(ok, findings, episodes, measurements, demonstrations)
+    return CheckReport(ok, findings, episodes, measurements, demonstrations, preview)
+
+
+async def _reimport(ref: EnvRef) -> Environment | None:
+    """Import an environment's folder again. Returns None if it is not a folder, or cannot be imported twice."""
+    folder = Path(ref.id)
+    if not folder.is_absolute():
+        return None
+    try:
+        return await local.load(folder, read_manifest(folder).entry, ref.args)
+    except InputError:
+        return None
 
 
 async def _starting_point(backend: Backend, settings: Settings) -> tuple[Settings, Path | None]:
@@ -113,14 +135,14 @@ async def _check_with_model(
     settings: Settings,
     environment: LoadedEnvironment,
     checkpoint: Path | None,
-    loss: LossFunction | None,
+    functions: Mapping[str, Callable[..., Any]],
     callback: Callback,
     stack: AsyncExitStack,
 ) -> tuple[list[Finding], DryRunMeasurements | None]:
     """Load the model and check the prompts. For reinforcement learning, also make a dry run of one step."""
     prompt = system_prompt(settings)
     callback.phase(f"Loading {settings.model}")
-    loaded = await assembly.load(settings, stack, trainable=True)
+    loaded = await assembly.load(settings, stack, trainable=True, start=checkpoint)
     policy = assembly.token_policy(loaded.tokenizer_info, assembly.local_sampler(loaded.model, settings), settings)
     findings: list[Finding] = []
     for tasks in (environment.training, environment.held_out):
@@ -135,6 +157,6 @@ async def _check_with_model(
         await learner.restore(checkpoint, 0)
     runner = LocalRolloutRunner(policy, settings.rewards, prompt)
     dry_run_findings, measurements = await dry_run(
-        settings, loaded.model, learner, runner, environment.training, callback, loss
+        settings, loaded.model, learner, runner, environment.training, callback, functions
     )
     return [*findings, *dry_run_findings], measurements
