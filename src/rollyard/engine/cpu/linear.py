@@ -5,6 +5,7 @@ ships, but on AMD's it is less than half as fast. And peft's layer allocates thr
 one is enough.
 """
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -24,6 +25,12 @@ _MAX_FLOAT16_ERROR = 2**-25
 _RESERVED_BYTES = 2 << 30
 """Memory that must stay free for a float16 copy of the weights to be made."""
 _ROWS_PER_ERROR_CHECK = 1024
+
+# oneDNN and torch's wrapper of it each keep kernels for 1,024 shapes, at about 0.4 MB a kernel. Nearly every pass has a
+# new number of rows, and uses a dozen shapes. Both read their variable at first use, and torch has no other way to it.
+if not _MKL_IS_FASTER:
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def can_accelerate(module: Any) -> bool:
