@@ -169,9 +169,13 @@ def test_an_adapter_of_another_model_is_refused(folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("value", "maximum", "reason", "diagnosis"),
-    [(0.5, 0.5, "Mastered", "mastered"), (0, 0, "Mastered", "mastered"), (2, 10, "No signal", "too_hard")],
+    [
+        (0.5, 0.5, "Nothing was learned", "nothing_learned"),
+        (0, 0, "Nothing was learned", "nothing_learned"),
+        (2, 10, "No signal", "too_hard"),
+    ],
 )
-def test_a_declared_maximum_decides_what_is_mastery(tiny_model, value, maximum, reason, diagnosis):
+def test_a_declared_maximum_decides_what_is_full_reward(tiny_model, value, maximum, reason, diagnosis):
     env = Environment([{"prompt": "Go."}], rewards=[Reward(lambda episode: value, max=maximum)])
     run = Client().train(env, model=tiny_model, patience=4, group_size=2, sampling={"max_tokens": 1})
     assert run.reason.startswith(reason)
