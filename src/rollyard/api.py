@@ -1,6 +1,8 @@
 """`rollyard.train` and `rollyard.evaluate`: training and evaluation from Python."""
 
+import importlib
 import os
+import random
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ def train(*envs: EnvArgument, config: str | os.PathLike[str] | None = None, **se
     Keywords are the keys of `train.toml`, with a dict for each table. They override the settings file `config`.
     A run that fails raises `RollyardError`.
     """
+    _import_keeping_random_state()
     from rollyard.client import training
     from rollyard.jobs.planning import plan
     from rollyard.rl.callbacks import Callback
@@ -50,6 +53,7 @@ def evaluate(
 
     Other keywords, such as `model`, are settings, as for `train`.
     """
+    _import_keeping_random_state()
     from rollyard.client import training
     from rollyard.jobs.planning import plan, with_eval_size
     from rollyard.rl.callbacks import Callback
@@ -60,3 +64,10 @@ def evaluate(
     job = plan([env], config_file, overrides, server=backend.url)
     evaluation = partial(training.evaluate, backend, job, Callback(), base_url=base_url, api_key_env=api_key_env)
     return run_and_close(backend, evaluation)
+
+
+def _import_keeping_random_state() -> None:
+    """Import what runs jobs. One of its libraries draws from `random` on import, which is the caller's generator."""
+    state = random.getstate()
+    importlib.import_module("rollyard.client.training")
+    random.setstate(state)

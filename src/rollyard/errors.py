@@ -2,12 +2,16 @@
 
 import difflib
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
 _MAX_TRACEBACK_FRAMES = 20
+_MAX_TEXT_CHARS = 100_000
+_CUT_NOTICE_CHARS = 40
+"""The room that `shorten` leaves for its notice."""
 
 
 class RollyardError(Exception):
@@ -91,15 +95,44 @@ BY_CODE = {
 def suggest(name: str, known: Iterable[str]) -> str:
     """A hint for an error about an unknown name: the closest known name, or all of them if none is close."""
     known = list(known)
-    if nearest := difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1):
+    name = name.lower().replace("-", "_")
+    if nearest := spelled_out(name, known) or difflib.get_close_matches(name, known, n=1):
         return f'did you mean "{nearest[0]}"?'
     return f"expected one of: {', '.join(known)}" if known else "none is expected here"
 
 
+def spelled_out(initials: str, known: Iterable[str]) -> list[str]:
+    """The known names of several words that have these initials: "learning_rate" for "lr"."""
+    initials_of = {name: "".join(word[0] for word in re.findall("[a-z]+", name)) for name in known}
+    return [name for name in initials_of if len(initials) > 1 and initials_of[name] == initials]
+
+
 def one_line(error: BaseException) -> str:
     """The error's type and message, without line breaks."""
-    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    text = f"{type(error).__name__}: {message_of(error)}".removesuffix(": ")
     return " ".join(text.split())
+
+
+def message_of(error: BaseException) -> str:
+    """An error's message, as `clean_text` gives it. It is empty if the error's own `__str__` fails."""
+    try:
+        return clean_text(str(error))
+    except BaseException:
+        return ""
+
+
+def clean_text(text: str) -> str:
+    """Text from a user's code in a form that can be stored and sent: not too long, and with no lone surrogate."""
+    text = str.__str__(text)  # a subclass may override any method
+    return shorten(text, _MAX_TEXT_CHARS).encode(errors="backslashreplace").decode()
+
+
+def shorten(text: str, max_chars: int) -> str:
+    """Fit text in `max_chars` by replacing its middle with a notice. A long output often has its error at the end."""
+    if len(text) <= max_chars:
+        return text
+    kept = (max_chars - _CUT_NOTICE_CHARS) // 2
+    return f"{text[:kept]} [... {len(text) - 2 * kept} characters cut ...] {text[-kept:]}"
 
 
 def with_author_frames(error: BaseException) -> str:
@@ -112,8 +145,8 @@ def with_author_frames(error: BaseException) -> str:
     lines = traceback.format_list(frames[-_MAX_TRACEBACK_FRAMES:])
     if isinstance(error, SyntaxError):
         lines += traceback.format_exception_only(error)[:-1]  # the faulty source line, without the message
-    headline = str(error) if isinstance(error, RollyardError) else one_line(error)
-    return f"{headline}\n{''.join(lines)}".rstrip()
+    headline = message_of(error) if isinstance(error, RollyardError) else one_line(error)
+    return f"{headline}\n{clean_text(''.join(lines))}".rstrip()
 
 
 def read_secret(variable: str, purpose: str) -> str:

@@ -267,7 +267,8 @@ class EpisodeResult:
     """The environment's account of a finished episode: its outcome, reward values and tool calls."""
 
     outcome: Outcome
-    """The outcome passed to `finish`, or `constraint_failure` if a truncated last reply broke a constraint."""
+    """The outcome passed to `finish`, or `constraint_failure`: if a truncated last reply broke a constraint, or if a
+    reward function failed on a world that the policy had interrupted."""
     grades: dict[str, RewardValue] = field(default_factory=dict)
     """The result of each reward function, by name."""
     calls: list[Call] = field(default_factory=list)
@@ -442,9 +443,9 @@ class Group(tuple[EpisodeRecord, ...]):
 
     @property
     def has_equal_rewards(self) -> bool:
-        """Whether the rewards differ by no more than rounding: 0.1 + 0.2 must not count as better than 0.3."""
+        """Whether the rewards differ by no more than rounding: 0.1 + 0.2 - 0.3 must not count as better than 0."""
         rewards = self.rewards
-        return not rewards or math.isclose(min(rewards), max(rewards), rel_tol=1e-12)
+        return not rewards or math.isclose(min(rewards), max(rewards), rel_tol=1e-12, abs_tol=1e-12)
 
     @property
     def has_signal(self) -> bool:

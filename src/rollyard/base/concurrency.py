@@ -1,10 +1,8 @@
-"""Running code that may block or hang, such as an author's tools, without blocking the event loop."""
+"""Running code that may block or hang, without blocking the event loop."""
 
 import asyncio
 import contextvars
 import ctypes
-import inspect
-import math
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Iterable
@@ -15,13 +13,18 @@ from typing import Any, TypeVar, cast
 import anyio
 import anyio.from_thread
 
-from rollyard.errors import Unavailable, with_author_frames
+from rollyard.base.deadlines import paused
 
 T = TypeVar("T")
 
 
-class _Abandoned(BaseException):
+class Abandoned(BaseException):
     """Raised inside a thread whose caller has stopped waiting."""
+
+
+def raise_in_thread(thread_id: int, error: type[BaseException]) -> None:
+    """Make a thread raise an error at its next bytecode."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(error))
 
 
 class _ThreadJob:
@@ -84,9 +87,7 @@ class _JobThread(threading.Thread):
             is_running = self._current is job
             if is_running:
                 self._current = None
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(self.ident or 0), ctypes.py_object(_Abandoned)
-                )
+                raise_in_thread(self.ident or 0, Abandoned)
         return is_running
 
 
@@ -95,6 +96,7 @@ class WorkerThread:
 
     Args:
         grace: Seconds that the next call waits for an interrupted one to end, before it moves to a new thread.
+            The wait does not count against that call's `Deadline`.
     """
 
     def __init__(self, *, grace: float = 1) -> None:
@@ -115,7 +117,7 @@ class WorkerThread:
         except BaseException:
             self._interrupted |= thread.interrupt(job)
             raise
-        if error:
+        if error is not None:
             if isinstance(error, StopIteration):  # a coroutine cannot propagate it
                 raise RuntimeError("raised StopIteration")
             raise error
@@ -126,7 +128,7 @@ class WorkerThread:
         if thread := self._thread:
             probe = _ThreadJob(lambda: None)
             thread.jobs.put(probe)
-            with anyio.move_on_after(self._grace) as deadline:
+            with paused(), anyio.move_on_after(self._grace) as deadline:
                 await probe.future
             if deadline.cancelled_caught and thread is self._thread:
                 self.close()
@@ -139,47 +141,13 @@ class WorkerThread:
             self._thread = None
 
 
-async def call(worker: WorkerThread | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call an author's function, sync or async. A sync one runs on `worker`, or on a new thread if that is None."""
+async def in_new_thread(function: Callable[[], T]) -> T:
+    """Run a sync function on a daemon thread of its own. Cancelling the call interrupts it."""
+    worker = WorkerThread()
     try:
-        if inspect.iscoroutinefunction(function):
-            return await function(*args, **kwargs)
-        runner = worker or WorkerThread()
-        try:
-            result = await runner.run(partial(function, *args, **kwargs))
-        finally:
-            if runner is not worker:
-                runner.close()
-        return await result if inspect.isawaitable(result) else result
-    except ExceptionGroup as group:  # from the author's own task group; unwrap an `Unavailable` if it holds one
-        unavailable: BaseException | None = group.subgroup(Unavailable)
-        while isinstance(unavailable, ExceptionGroup):
-            unavailable = unavailable.exceptions[0]
-        raise unavailable or group from None
-    except asyncio.CancelledError as error:
-        task = asyncio.current_task()
-        if task and task.cancelling():
-            raise
-        raise RuntimeError("awaited something that was cancelled").with_traceback(error.__traceback__) from None
-    except SystemExit as error:
-        raise RuntimeError(f"called exit({error.code!r})").with_traceback(error.__traceback__) from None
-
-
-async def guarded(what: str, timeout: float, job: Callable[[], Awaitable[T]], *, budget: float = math.inf) -> T:
-    """Run an author's code, and raise `Unavailable` if it fails or times out, so that the policy is not blamed.
-
-    Args:
-        what: The code's name in error messages.
-        budget: Seconds left of the policy's own time limit. If they run out first, this raises `TimeoutError`.
-    """
-    try:
-        with anyio.move_on_after(min(timeout, budget)):
-            return await job()
-    except Exception as error:
-        raise Unavailable(f"{what} raised {with_author_frames(error)}") from error
-    if budget <= timeout:
-        raise TimeoutError
-    raise Unavailable(f"{what} did not return in {timeout:g} s")
+        return await worker.run(function)
+    finally:
+        worker.close()
 
 
 async def gather(jobs: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 import anyio
+import anyio.lowlevel
 
 _MIN_RECHECK_SECONDS = 0.01
 
@@ -73,6 +74,14 @@ class Deadline:
     def elapsed(self) -> float:
         """The seconds that have counted so far."""
         return max(0, time.monotonic() - self._started_at - sum(seconds() for seconds in self._excluded))
+
+    def has_passed(self) -> bool:
+        return self.elapsed() >= self._seconds
+
+    async def expire(self) -> None:
+        """Cancel the block now."""
+        self._scope.cancel()
+        await anyio.lowlevel.checkpoint()
 
     def exclude(self, seconds: Callable[[], float]) -> None:
         """Leave more time out. `seconds` gives how much so far."""

@@ -3,6 +3,7 @@
 The job runs on another thread. Ctrl-C cancels it, and waits while it cleans up.
 """
 
+import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable
@@ -15,6 +16,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 T = TypeVar("T")
 
+_SHARED_THREAD_NAME = "rollyard-client"
 _shared_loops: dict[int, Future[BlockingPortal]] = {}
 """The shared loop of each process id. A forked child inherits its parent's loop, but not the thread that runs it."""
 
@@ -43,6 +45,15 @@ def block_on_shared_loop(job: Callable[[], Awaitable[T]]) -> T:
         raise
 
 
+async def on_shared_loop(job: Callable[[], Awaitable[T]]) -> T:
+    """Await a job on the process-wide event loop, from any other loop. Cancelling the caller cancels the job."""
+    return await asyncio.wrap_future(_shared_portal().start_task_soon(job))
+
+
+def is_on_shared_loop() -> bool:
+    return threading.current_thread().name == _SHARED_THREAD_NAME
+
+
 def _run(portal: BlockingPortal, job: Callable[[], Awaitable[T]]) -> T:
     future = portal.start_task_soon(job)
     try:
@@ -57,7 +68,9 @@ def _shared_portal() -> BlockingPortal:
     new: Future[BlockingPortal] = Future()
     shared = _shared_loops.setdefault(os.getpid(), new)
     if shared is new:
-        threading.Thread(target=anyio.run, args=[_run_portal_forever, new], daemon=True, name="rollyard-client").start()
+        threading.Thread(
+            target=anyio.run, args=[_run_portal_forever, new], daemon=True, name=_SHARED_THREAD_NAME
+        ).start()
     return shared.result()
 
 

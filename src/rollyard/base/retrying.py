@@ -11,6 +11,7 @@ from typing import TypeVar
 import anyio
 import tenacity
 
+from rollyard.base.deadlines import paused
 from rollyard.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -90,7 +91,8 @@ class RateLimitWaiter:
                 self._warn_once(error)
                 refusals += 1
                 seconds = max(error.retry_after or 0, _RATE_LIMIT_BACKOFF.seconds(refusals))
-                await anyio.sleep(seconds)
+                with paused():
+                    await anyio.sleep(seconds)
                 waited += seconds
             else:
                 self._successes += 1

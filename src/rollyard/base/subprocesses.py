@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 
 import anyio
 
-from rollyard.base.concurrency import call
+from rollyard.base.concurrency import in_new_thread
 
 _MAX_OUTPUT_BYTES = 1 << 20
 
@@ -54,7 +54,7 @@ async def run_program(
                 return ProgramResult(f"could not start: {error}")
             try:
                 with anyio.move_on_after(timeout) as deadline:
-                    await call(None, process.wait)
+                    await in_new_thread(process.wait)
             finally:
                 process.kill()  # it may have left the group
                 process.wait()

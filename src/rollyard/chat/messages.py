@@ -42,3 +42,8 @@ def common_prefix_length(one: Sequence[Hashable], other: Sequence[Hashable]) -> 
 
 def _call_fingerprint(function: FunctionCall) -> tuple[str, str]:
     return function["name"], json.dumps(arguments_or_empty(function["arguments"]), sort_keys=True)
+
+
+def ends_with_prefill(prompt: Sequence[Message]) -> bool:
+    """Whether a task's prompt ends with the first words of the assistant's reply, which the model is to continue."""
+    return bool(prompt) and prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")

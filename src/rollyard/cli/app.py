@@ -1,6 +1,5 @@
 """The `rollyard` command, and how its errors become exit statuses."""
 
-import gc
 import os
 import signal
 import sys
@@ -8,14 +7,15 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 import pydantic
-from cyclopts import App, CycloptsError, Group, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter, UnknownOptionError
 
 from rollyard.base.startup import reduce_gc_frequency
 from rollyard.base.validation import explain
 from rollyard.cli import build, environments, runs, serving, tokens, training, tuning
-from rollyard.cli.terminal import logging_to_terminal, print_error
+from rollyard.cli.exiting import exit_without_threads, fail_on_early_exit
+from rollyard.cli.terminal import err, logging_to_terminal, print_error, say
 from rollyard.config import Settings
-from rollyard.errors import InputError, RollyardError
+from rollyard.errors import InputError, RollyardError, spelled_out
 
 # By the shell's convention: 128 plus the number of the signal.
 _EXIT_INTERRUPTED = 130
@@ -48,10 +48,12 @@ app.command(serving.broker, group=_SERVE, sort_key=3)
 environments.envs_app.group = _BUILD
 environments.leases_app.group = _BUILD
 runs.app.group = _TRAIN
+tuning.searches_app.group = _TRAIN
 tokens.app.group = _SERVE
 app.command(environments.envs_app)
 app.command(environments.leases_app)
 app.command(runs.app)
+app.command(tuning.searches_app)
 app.command(tokens.app)
 app.register_install_completion_command(add_to_startup=False, help="Install completion for bash, zsh or fish.")
 
@@ -62,9 +64,7 @@ def run(arguments: Sequence[str]) -> int:
         with logging_to_terminal():
             return int(app(arguments, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
-        cause = error.__cause__ or error.__context__
-        error.verbose = False
-        print_error(explain(Settings, cause) if isinstance(cause, pydantic.ValidationError) else str(error))
+        print_error(_explain_usage_error(error))
         return 2
     except RollyardError as error:
         print_error(str(error))
@@ -74,11 +74,26 @@ def run(arguments: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _EXIT_BROKEN_PIPE
     except OSError as error:
-        print_error(str(error))
+        from rollyard.store.files import explain_os_error
+
+        print_error(explain_os_error(error))
         return 1
     except (KeyboardInterrupt, SystemExit):
-        print_error("interrupted")
+        say("Interrupted.", to=err)
         return _EXIT_INTERRUPTED
+
+
+def _explain_usage_error(error: CycloptsError) -> str:
+    cause = error.__cause__ or error.__context__
+    if isinstance(cause, pydantic.ValidationError):
+        return explain(Settings, cause)
+    if isinstance(error, UnknownOptionError):
+        given = (error.token.keyword or error.token.value).partition("=")[0]
+        flags = [name for argument in error.argument_collection for name in argument.names if name.startswith("--")]
+        if meant := spelled_out(given.lstrip("-"), flags):
+            return f"Unknown option: {given}. Did you mean {meant[0]}?"
+    error.verbose = False
+    return str(error)
 
 
 def main() -> None:
@@ -86,11 +101,10 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Treat these signals like Ctrl-C, so that a local run checkpoints before it exits.
     # Not with a server, whose run must continue when the terminal is closed.
-    if not os.environ.get("ROLLYARD_URL"):
+    if not os.environ.get("ROLLYARD_URL", "").strip():
         for signal_number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(signal_number) == signal.SIG_DFL:
                 signal.signal(signal_number, signal.default_int_handler)
     reduce_gc_frequency()
-    status = run(sys.argv[1:])
-    gc.freeze()  # skips a slow garbage collection at exit
-    sys.exit(status)
+    fail_on_early_exit()
+    exit_without_threads(run(sys.argv[1:]))

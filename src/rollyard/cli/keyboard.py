@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Hashable, Sequence
 
-from rollyard.base.concurrency import call
+from rollyard.base.concurrency import in_new_thread
 from rollyard.chat.messages import assistant_message, common_prefix_length, fingerprint
 from rollyard.chat.parsers import parse_hermes, split_reasoning
 from rollyard.chat.tool_calls import function_call
@@ -30,7 +30,7 @@ class KeyboardPolicy:
             self._tools = request.tools
             _show_instructions(request.tools)
         self.show_new_messages(request.messages)
-        reasoning, text = split_reasoning(await call(None, _read_reply))
+        reasoning, text = split_reasoning(await in_new_thread(_read_reply))
         if not self._tools:
             calls = []
         elif text.startswith("/"):

@@ -119,10 +119,14 @@ class AsyncClient:
 
         Other keywords are the keys of `train.toml`.
         """
+        from rollyard.base.event_loop import is_on_shared_loop
         from rollyard.client.training import train
+        from rollyard.env.boundary.async_loop import use_running_loop
         from rollyard.jobs.planning import plan
         from rollyard.rl.callbacks import Callback
 
+        if not is_on_shared_loop():  # the caller's own loop, and not the one behind the blocking `Client`
+            use_running_loop()
         job = plan(envs, Path(config) if config else None, settings, server=self.backend.url)
         return await train(self.backend, job, Callback(), detach=detach)
 

@@ -3,10 +3,12 @@
 import importlib
 import inspect
 import os
+import pkgutil
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, ByteSize, Field
@@ -18,8 +20,8 @@ from rollyard.errors import InputError, suggest, with_author_frames
 
 MANIFEST = "environment.toml"
 
-_imported_folders: set[str] = set()
-"""Every folder that has been given to `import_from`, with a trailing separator."""
+_imported_folders: set[Path] = set()
+"""Every folder that has been given to `import_from`."""
 
 
 def checked_name(name: str) -> str:
@@ -83,10 +85,11 @@ def load_entry(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment
     import_from(folder.resolve())
     try:
         module = importlib.import_module(module_name)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             raise InputError(f"{where}: there is no {module_name.replace('.', '/')}.py in that folder") from None
         raise _load_error(error, folder) from None
+    _check_origin(module, folder.resolve(), where)
 
     if not hasattr(module, attribute):
         environments = [name for name, value in vars(module).items() if isinstance(value, Environment)]
@@ -102,7 +105,7 @@ def load_entry(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment
             raise InputError(f"{where} does not take these args: {error}") from None
         try:
             target = target(**args)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             raise _load_error(error, folder) from None
     elif args:
         raise InputError(f"{where} is not a function, so it takes no args")
@@ -122,22 +125,47 @@ def _load_error(error: BaseException, folder: Path) -> InputError:
 def import_from(folder: Path) -> None:
     """Put the folder first on the import path.
 
-    Every environment calls its module `environment`, and many have a `helpers`, so the modules imported from earlier
-    folders are removed from `sys.modules`. Objects that those modules made stay usable.
+    Every environment calls its module `environment`, and many have a `helpers`. So a module is removed from
+    `sys.modules` if it came from an environment's folder, or if it is a user's and this folder has one of its name.
+    Objects that those modules made stay usable.
     """
-    _imported_folders.add(str(folder).rstrip(os.sep) + os.sep)
-    folders = tuple(_imported_folders)
-    for name, module in list(sys.modules.items()):
-        if _was_imported_from(folders, name, module):
+    _imported_folders.add(folder)
+    own_names = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    origins = {(name.partition(".")[0], _root_of(name, module)) for name, module in list(sys.modules.items())}
+    stale = {package for package, root in origins if root and _is_stale(package, root, own_names)}
+    for name in list(sys.modules):
+        if name.partition(".")[0] in stale:
             del sys.modules[name]
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     importlib.invalidate_caches()
 
 
-def _was_imported_from(folders: tuple[str, ...], name: str, module: object) -> bool:
-    """Whether a module's top-level package or file lies directly in one of the folders. Rollyard's own never count."""
-    package = name.partition(".")[0]
+def _root_of(name: str, module: object) -> str | None:
+    """The folder on the import path in which a module's top-level file or package was found."""
     file = vars(module).get("__file__") if inspect.ismodule(module) else None
-    if not file or package == "rollyard" or not file.startswith(folders):
+    if not isinstance(file, str):
+        return None
+    depth = name.count(".") + file.endswith("__init__.py")
+    return file.rsplit(os.sep, depth + 1)[0]
+
+
+def _is_stale(package: str, root: str, own_names: Set[str]) -> bool:
+    """Whether an imported top-level package must be imported again, for a folder that has `own_names`."""
+    if package in ("rollyard", "__main__") or package in sys.stdlib_module_names:
         return False
-    return any(file.startswith((f"{folder}{package}.py", f"{folder}{package}{os.sep}")) for folder in folders)
+    if Path(root) in _imported_folders:
+        return True
+    is_installed = Path(root).name in ("site-packages", "dist-packages")
+    return package in own_names and not is_installed
+
+
+def _check_origin(module: ModuleType, folder: Path, where: str) -> None:
+    """Raise if the entry's module is not the folder's, although the folder has one or it is another environment's."""
+    root = _root_of(module.__name__, module)
+    if root and Path(root).resolve() == folder:
+        return
+    package = module.__name__.partition(".")[0]
+    if (folder / f"{package}.py").is_file() or (folder / package / "__init__.py").is_file():
+        raise InputError(f'{where}: Python already has a module named "{package}": rename the one in that folder')
+    if root and (Path(root) / MANIFEST).is_file():
+        raise InputError(f"{where}: there is no {module.__name__.replace('.', '/')}.py in that folder")

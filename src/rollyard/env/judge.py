@@ -1,14 +1,13 @@
 """LLM-as-a-judge: a reward function in which another model scores the episode against a rubric."""
 
-import asyncio
 import json
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rollyard.base.deadlines import paused
-from rollyard.base.event_loop import block_on_shared_loop
+from rollyard.base.event_loop import on_shared_loop
 from rollyard.base.textfiles import last_json_object
 from rollyard.chat.parsers import split_reasoning
 from rollyard.errors import InputError, RollyardError, Unavailable, read_secret
@@ -62,19 +61,9 @@ def judge(
 
     async def judge(episode: Episode) -> Score:
         with paused():  # each request has a timeout, and waiting for a slot or for a rate limit must have none
-            return await _on_shared_loop(partial(grader.score, _episode_as_json(episode)))
+            return await on_shared_loop(partial(grader.score, _episode_as_json(episode)))
 
     return judge
-
-
-async def _on_shared_loop(job: Callable[[], Coroutine[Any, Any, Score]]) -> Score:
-    """Run a job on the process-wide event loop, whichever loop the caller is on. Cancelling the caller cancels it."""
-
-    async def running_loop() -> asyncio.AbstractEventLoop:
-        return asyncio.get_running_loop()
-
-    shared_loop = await asyncio.to_thread(block_on_shared_loop, running_loop)
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(job(), shared_loop))
 
 
 class _Judge:

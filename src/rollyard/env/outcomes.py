@@ -1,28 +1,40 @@
 """The reward rules, which turn an episode's outcome and reward values into its final reward."""
 
 import math
+import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
-from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollyard.config import LimitRule, RewardRules
+from rollyard.errors import clean_text
 from rollyard.records import Missing, Outcome, RewardValue
 
 PLATFORM_FAILURES: tuple[Outcome, ...] = ("metric_failure", "environment_failure")
 """The outcomes that are not the policy's fault."""
+_MAX_REWARD = 1e50
+"""The largest size of a reward or a weight. Their product's square is still a float."""
 
 
-def as_finite_number(value: object) -> float | Missing:
+def as_finite_number(value: Any) -> float | Missing:
     """The value as a float, or `Missing` with a reason if it is not a finite number."""
-    if type(value) is float and math.isfinite(value):
+    if isinstance(value, Missing):
         return value
-    if getattr(value, "shape", None) == ():  # a NumPy or torch scalar
-        value = value.item()  # type: ignore[attr-defined]
-    with suppress(OverflowError):
-        if isinstance(value, Real) and math.isfinite(value):
+    if type(value) is not float and getattr(value, "shape", None) == ():  # a NumPy or torch scalar
+        value = value.tolist()
+    is_number = hasattr(type(value), "__float__") and not hasattr(value, "__len__")
+    with suppress(OverflowError, TypeError, ValueError):
+        if is_number and math.isfinite(value):
             return float(value)
-    return Missing(f"gave {value!r:.80}, not a finite number")
+    return Missing(f"gave {clean_text(reprlib.repr(value))}, not a finite number")
+
+
+def as_reward(value: Any) -> float | Missing:
+    """The value as a float, or `Missing` with a reason if it is not a number that statistics can be taken of."""
+    number = as_finite_number(value)
+    if isinstance(number, float) and abs(number) > _MAX_REWARD:
+        return Missing(f"gave {number:g}, whose size is over {_MAX_REWARD:g}")
+    return number
 
 
 class FinalReward(NamedTuple):

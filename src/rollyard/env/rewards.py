@@ -1,29 +1,17 @@
-"""Reward functions, and running one so that its result, error or timeout becomes a `RewardValue`."""
+"""Reward functions, and running one."""
 
 import inspect
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import anyio
-
-from rollyard.base.concurrency import WorkerThread, call
+from rollyard.base.concurrency import WorkerThread
+from rollyard.base.deadlines import Deadline
 from rollyard.base.validation import set_fields
-from rollyard.env.outcomes import as_finite_number
-from rollyard.env.tools.functions import name_of
-from rollyard.errors import InputError, Unavailable, with_author_frames
+from rollyard.env.boundary.calls import call, name_of
+from rollyard.env.outcomes import as_reward
+from rollyard.errors import InputError, clean_text
 from rollyard.records import Episode, Missing, RewardValue, Score
-
-
-class SelfTimedReward(ABC):
-    """A reward function that has timeouts of its own, so `timeouts.environment` does not apply to it.
-
-    That also holds for a function that wraps one with `functools.wraps`.
-    """
-
-    @abstractmethod
-    async def __call__(self, episode: Episode) -> Score: ...
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -53,7 +41,7 @@ class Reward:
 
 
 def _checked_finite(value: object, what: str) -> float:
-    number = as_finite_number(value)
+    number = as_reward(value)
     if isinstance(number, Missing):
         raise InputError(f"{what} must be a finite number, not {value!r}")
     return number
@@ -70,17 +58,13 @@ def checked_episode_function(function: Any, kind: str) -> Callable[[Episode], An
     return function  # type: ignore[no-any-return]
 
 
-async def compute_reward(reward: Reward, episode: Episode, worker: WorkerThread, timeout: float) -> RewardValue:
-    """Run one reward function. A timeout, or any error other than `Unavailable`, gives a `Missing` value."""
-    time_limit = None if isinstance(inspect.unwrap(reward.function), SelfTimedReward) else timeout
-    try:
-        with anyio.move_on_after(time_limit):
-            value = await call(worker, reward.function, episode)
-            score = value if isinstance(value, Score) else Score(value)
-            return RewardValue(as_finite_number(score.value), reward.weight, str(score.why), reward.max)
-        why = f"did not return in {timeout:g} s"
-    except Unavailable:
-        raise
-    except Exception as error:
-        why = f"raised {with_author_frames(error)}"
-    return RewardValue(Missing(why), reward.weight)
+async def compute_reward(reward: Reward, episode: Episode, thread: WorkerThread, timeout: float) -> RewardValue:
+    """Run one reward function. Raises `AuthorError` if it raises, and `TimeoutError` if it does not return in time."""
+
+    def read(value: Any) -> RewardValue:
+        score = value if isinstance(value, Score) else Score(value)
+        return RewardValue(as_reward(score.value), reward.weight, clean_text(str(score.why)), reward.max)
+
+    with Deadline(timeout):
+        return await call(reward.function, episode, read=read, thread=thread)
+    raise TimeoutError

@@ -10,20 +10,29 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from rollyard.base.concurrency import WorkerThread, call, guarded
+from rollyard.chat.messages import ends_with_prefill
 from rollyard.config import Settings
+from rollyard.env.boundary.calls import (
+    AuthorError,
+    call,
+    call_method,
+    guarded,
+    has_method,
+    name_of,
+    raised_by,
+    state_thread,
+)
 from rollyard.env.environment import WORLD_REWARD, Environment
-from rollyard.env.outcomes import as_finite_number, rule_for
+from rollyard.env.outcomes import as_reward, rule_for
 from rollyard.env.rewards import Reward, compute_reward
 from rollyard.env.sandbox.routing import BROKER
 from rollyard.env.sandbox.sandbox import Sandbox
+from rollyard.env.steps import read_constraint, read_reset, read_step
 from rollyard.env.tasks import Task, Tasks, prompt_messages
-from rollyard.env.text import as_text
 from rollyard.env.tools.executor import ToolExecutor
-from rollyard.env.tools.functions import name_of
 from rollyard.env.tools.interface import ToolContext
 from rollyard.env.tools.toolbox import Toolbox
-from rollyard.errors import Unavailable
+from rollyard.errors import RollyardError, Unavailable, message_of
 from rollyard.records import (
     Call,
     EpisodeResult,
@@ -80,15 +89,19 @@ class LocalSession:
         self._timeout = source.settings.timeouts.environment
         BROKER.set(source.toolbox.broker)  # applies to this episode's asyncio task, and to its worker threads
         self._episode = LiveEpisode(Sandbox())  # a sandbox costs nothing until it is used
-        self._worker = WorkerThread()
+        self._worker = state_thread(self._timeout)
         self._tool_context = ToolContext(self._episode, self._worker)
         self._executor = ToolExecutor(source.toolbox, self._tool_context, self._limits.tool_calls)
         self._seconds_left = self._limits.seconds or math.inf
         self._step_rewards: list[float | Missing] = []
+        self._calls: list[Call] = []
+        self._world_takes_replies = False
+        self._has_prefill = False
+        """Whether the episode's last message is the start of the next reply."""
 
     async def reset(self, task: int, seed: int, system_prompt: str | None = None) -> InitialObservation:
         episode = self._episode
-        episode.task = await guarded("the task function", self._timeout, partial(self._task_set.tasks.get, task))
+        episode.task = await guarded("the task function", self._timeout, partial(self._task_set.tasks.get, task, seed))
         episode.rng = Random(seed)
         system, prompt = self._system_and_prompt(system_prompt)
         episode.messages = copy.deepcopy([*system, *prompt])
@@ -96,27 +109,36 @@ class LocalSession:
         await self._make_sandbox()
         await self._task_set.toolbox.begin(self._tool_context)
         await self._make_world()
-        if world_message := await self._reset_world():
-            _append_user_text(prompt, world_message)
+        first_step = await self._reset_world()
+        if first_step.message:
+            _append_user_text(prompt, first_step.message)
             episode.messages = copy.deepcopy([*system, *prompt])
-        if not (prompt or self._env.agent):
+        if first_step.done:
+            self._step_rewards.append(first_step.reward)
+        elif not (prompt or self._env.agent):
             raise Unavailable("the task has no prompt, and world.reset returned no message")
+        self._has_prefill = ends_with_prefill(prompt) and not self._env.agent
 
         preamble = [*system, *self._env.examples]
         schemas = [function.schema for function in self._task_set.toolbox.functions.values()]
-        return InitialObservation([*preamble, *prompt], schemas, self._limits, preamble_length=len(preamble))
+        return InitialObservation([*preamble, *prompt], schemas, self._limits, len(preamble), done=first_step.done)
 
     async def step(self, reply: Message, usage: Usage | None = None) -> Observation:
         if not await self._record_reply(reply):
             return Observation([], "constraint_failure")
         if reply.get("tool_calls"):
             messages, steps = await self._call_tools(reply["tool_calls"])
-        elif hasattr(self._episode.world, "step"):
-            messages, steps = await self._step_world()
+        elif self._world_takes_replies:
+            try:
+                messages, steps = await self._step_world()
+            except Unavailable as error:
+                if self._is_policys_fault(error.__cause__):
+                    return Observation([], "constraint_failure")
+                raise
         else:
             return Observation([], "completed")
         self._episode.messages += (message.copy() for message in messages)
-        self._step_rewards += (as_finite_number(step.reward) for step in steps)
+        self._step_rewards += (as_reward(step.reward) for step in steps)
         if any(step.done for step in steps):
             return Observation(messages, "completed")
         return Observation(messages, "time_limit" if self._seconds_left <= 0 else None)
@@ -124,10 +146,15 @@ class LocalSession:
     async def finish(self, outcome: Outcome, truncated_reply: Message | None = None) -> EpisodeResult:
         if truncated_reply and not await self._record_reply(truncated_reply):
             outcome = "constraint_failure"
-        reward_values = {reward.name: await self._compute_reward(reward, outcome) for reward in self._env.rewards}
-        if self._step_rewards or hasattr(self._episode.world, "step"):
+        await self._task_set.toolbox.end(self._tool_context)
+        reward_values = {}
+        for reward in self._env.rewards:
+            reward_values[reward.name], is_policys_fault = await self._compute_reward(reward, outcome)
+            if is_policys_fault and self._is_scored(outcome):
+                outcome = "constraint_failure"
+        if self._step_rewards or self._world_takes_replies:
             reward_values[WORLD_REWARD] = RewardValue(self._total_step_reward())
-        return EpisodeResult(outcome, reward_values, list(self._episode.calls))
+        return EpisodeResult(outcome, reward_values, self._calls)
 
     async def close(self) -> None:
         try:
@@ -154,50 +181,86 @@ class LocalSession:
         """Give the episode the environment's own sandbox, if it defines one. Either sandbox closes with the session."""
         episode = self._episode
         if self._env.sandbox:
-            sandbox = await self._call("the sandbox function", self._env.sandbox, episode.task)
+            make = partial(call, self._env.sandbox, episode.task, thread=self._worker)
+            sandbox = await guarded("the sandbox function", self._timeout, make)
             if not isinstance(sandbox, Sandbox):
-                raise Unavailable(f"the sandbox function returned {sandbox!r:.80}, not a Sandbox")
+                raise Unavailable(f"the sandbox function returned a {type(sandbox).__name__}, not a Sandbox")
             episode.sandbox = sandbox
         self._tool_context.stack.push_async_exit(episode.sandbox)
 
     async def _make_world(self) -> None:
         """Make the episode's world, if the environment has one. It closes with the session."""
-        episode = self._episode
-        if self._task_set.world:
-            episode.world = await self._call("making the world", self._task_set.world)
-        if hasattr(episode.world, "close"):
-            self._tool_context.stack.push_async_callback(self._call, "world.close", episode.world.close)
+        if not self._task_set.world:
+            return
+        make = partial(call, self._task_set.world, thread=self._worker)
+        self._episode.world = await guarded("making the world", self._timeout, make)
+        self._world_takes_replies = has_method(self._episode.world, "step")
+        if has_method(self._episode.world, "close"):
+            self._tool_context.stack.push_async_callback(self._call_world, "close")
 
-    async def _reset_world(self) -> str:
-        """Call the world's `reset`, if it has one. Returns the world's first message, or ""."""
-        episode = self._episode
-        if not hasattr(episode.world, "reset"):
-            return ""
-        result = await self._call("world.reset", episode.world.reset, episode)
-        return _message_text(result.message if isinstance(result, Step) else result)
+    async def _reset_world(self) -> Step:
+        """Call the world's `reset`, if it has one."""
+        if not has_method(self._episode.world, "reset"):
+            return Step()
+        first_step: Step = await self._call_world("reset", self._episode, read=read_reset)
+        return first_step
 
     async def _record_reply(self, reply: Message) -> bool:
         """Record a reply in the episode, and return whether the constraints allow it."""
+        if self._has_prefill:  # the reply includes it
+            self._has_prefill = False
+            del self._episode.messages[-1:]
         self._episode.messages.append(copy.deepcopy(reply) if "tool_calls" in reply else reply.copy())
         self._episode.reply = reply.get("content") or ""
         for constraint in self._env.constraints:
             what = f'constraint "{name_of(constraint)}"'
-            answer = await self._call(what, constraint, self._episode)
-            allowed = as_finite_number(answer)
-            if isinstance(allowed, Missing):  # None from a forgotten return must not count as False
-                raise Unavailable(f"{what} returned {answer!r:.80}, not True or False")
+            check = partial(call, constraint, self._episode, read=read_constraint, thread=self._worker)
+            try:
+                allowed = await guarded(what, self._timeout, check)
+            except Unavailable as error:
+                if self._is_policys_fault(error.__cause__):
+                    return False
+                raise
+            if isinstance(allowed, Missing):
+                raise Unavailable(f"{what} {allowed.why}")
             if not allowed:
                 return False
         return True
 
-    async def _compute_reward(self, reward: Reward, outcome: Outcome) -> RewardValue:
+    def _record_call(self, record: Call) -> None:
+        """Keep a call's record, and give the author's code a copy that it may change."""
+        self._calls.append(record)
+        self._episode.calls.append(copy.deepcopy(record))
+
+    async def _compute_reward(self, reward: Reward, outcome: Outcome) -> tuple[RewardValue, bool]:
+        """Run one reward function. Returns its value, and whether it failed through the policy's fault.
+
+        A timeout, or any error other than `Unavailable`, gives a `Missing` value.
+        """
+        failure: Exception | None = None
         try:
-            return await compute_reward(reward, self._episode, self._worker, self._timeout)
-        except Unavailable as error:
-            if rule_for(outcome, self._task_set.settings.rewards) == "score":
-                raise
-            # With this outcome the value is only logged, so its failure must not cancel the outcome's penalty.
-            return RewardValue(Missing(str(error)), reward.weight)
+            return await compute_reward(reward, self._episode, self._worker, self._timeout), False
+        except TimeoutError:
+            why = f"did not return in {self._timeout:g} s"
+        except (AuthorError, Unavailable) as error:
+            # With an outcome that is not scored the value is only logged, so its failure must not cancel the penalty.
+            if isinstance(raised_by(error), Unavailable) and self._is_scored(outcome):
+                raise Unavailable(message_of(raised_by(error))) from None
+            failure = error
+            why = f"raised {error}"
+        return RewardValue(Missing(why), reward.weight), self._is_policys_fault(failure)
+
+    def _is_scored(self, outcome: Outcome) -> bool:
+        return rule_for(outcome, self._task_set.settings.rewards) == "score"
+
+    def _is_policys_fault(self, error: BaseException | None) -> bool:
+        """Whether to blame the policy for a failure of the world, a constraint or a reward. None is a timeout.
+
+        A call that the policy made time out may have left the world unusable. If the failures that follow dropped the
+        episode, the policy could escape any score that way. So they make it a `constraint_failure`.
+        """
+        is_platforms = error is not None and isinstance(raised_by(error), RollyardError)
+        return self._executor.has_interrupted_world and not is_platforms
 
     def _total_step_reward(self) -> float | Missing:
         """The sum of the steps' rewards, or the first one that is `Missing`."""
@@ -210,7 +273,8 @@ class LocalSession:
         """Run a reply's tool calls. Returns a message for each, and the `Step`s that any of the tools returned."""
         results, seconds = await self._executor.run([call["function"] for call in calls], self._seconds_left)
         self._seconds_left -= seconds
-        self._episode.calls += (result.call for result in results)
+        for result in results:
+            self._record_call(result.call)
         messages: list[Message] = [
             {"role": "tool", "tool_call_id": request["id"], "content": result.call.error or result.call.result or ""}
             for request, result in zip(calls, results, strict=True)
@@ -219,31 +283,27 @@ class LocalSession:
 
     async def _step_world(self) -> tuple[list[Message], list[Step]]:
         """Pass the reply to `world.step`. Returns its message and `Step`, or neither if time ran out first."""
-        episode = self._episode
         started = time.monotonic()
         try:
-            step = await self._call("world.step", episode.world.step, episode.reply, budget=self._seconds_left)
+            step = await self._call_world("step", self._episode.reply, read=read_step, budget=self._seconds_left)
         except TimeoutError:
+            self._executor.has_interrupted_world = True
             self._seconds_left = 0
             return [], []
         self._seconds_left -= time.monotonic() - started
-        if not isinstance(step, Step):
-            raise Unavailable(f"world.step returned {step!r:.80}, not a Step(message, reward=, done=)")
-        text = _message_text(step.message)
-        if step.done and not text:
+        if isinstance(step, Missing):
+            raise Unavailable(f"world.step {step.why}")
+        if step.done and not step.message:
             return [], [step]
-        return [{"role": "user", "content": text}], [step]
+        return [{"role": "user", "content": step.message}], [step]
 
-    async def _call(self, what: str, function: Callable[..., Any], *args: Any, budget: float = math.inf) -> Any:
-        """Call an author's function on the episode's thread. `what` names it in errors.
+    async def _call_world(self, method: str, *args: Any, budget: float = math.inf, **options: Any) -> Any:
+        """Call a method of the world, on the episode's thread. `options` are those of `call`.
 
         An error or a timeout raises `Unavailable`. Running past `budget`, the policy's seconds, raises `TimeoutError`.
         """
-        return await guarded(what, self._timeout, partial(call, self._worker, function, *args), budget=budget)
-
-
-def _message_text(message: Any) -> str:
-    return "" if message is None else as_text(message)
+        job = partial(call_method, self._episode.world, method, *args, thread=self._worker, **options)
+        return await guarded(f"world.{method}", self._timeout, job, budget=budget)
 
 
 def _append_user_text(messages: list[Message], text: str) -> None:

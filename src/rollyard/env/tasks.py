@@ -1,16 +1,19 @@
 """An environment's tasks, from a file, a sequence or a function."""
 
+import asyncio
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import anyio
 
-from rollyard.base.concurrency import call
 from rollyard.base.rows import read_rows
+from rollyard.env.boundary.calls import call
 from rollyard.env.messages import checked_messages
 from rollyard.errors import InputError
 from rollyard.records import Message
@@ -20,6 +23,8 @@ TaskSource: TypeAlias = str | os.PathLike[str] | Sequence[Mapping[str, Any]] | C
 # Limits on what `Tasks.first` asks of a task function.
 _MAX_PREVIEW_TASKS = 32
 _MAX_PREVIEW_SECONDS = 2
+_MAX_RECENT_TASKS = 512
+"""How many groups' generated tasks are kept. No more episodes than this are in play at once."""
 
 
 class Task(dict[str, Any]):
@@ -38,6 +43,14 @@ class Task(dict[str, Any]):
             return default
 
 
+@dataclass
+class _SharedTask:
+    """A generated task that the episodes of one group share. The first to take the lock generates it."""
+
+    task: Task | None = None
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
 class Tasks:
     """An environment's tasks, by index.
 
@@ -48,7 +61,9 @@ class Tasks:
         """Load and validate the tasks. `keyword` names the argument in errors. A relative path starts at `folder`."""
         self._keyword = keyword
         self._needs_prompt = needs_prompt
+        source = _rows_of_table(source)
         self._source: Any = source
+        self._recent: dict[tuple[asyncio.AbstractEventLoop, int, int], _SharedTask] = {}
         self.size: int | None = None
         """The number of tasks, or None if a function generates them."""
         source_name = keyword
@@ -69,10 +84,27 @@ class Tasks:
         if self.size == 0:
             raise InputError(f"{source_name} holds no tasks")
 
-    async def get(self, index: int) -> Task:
-        """A deep copy of the task, so that an episode's changes to it cannot reach another episode."""
-        row = await call(None, self._source, index) if self.size is None else self._source[index]
-        return copy.deepcopy(self._checked(row, f"{self._keyword}({index})"))
+    async def get(self, index: int, seed: int = 0) -> Task:
+        """A deep copy of the task, so that an episode's changes to it cannot reach another episode.
+
+        The episodes of a group have one `seed`. They share one call of a task function, which may not be pure.
+        """
+        if isinstance(self._source, list | tuple):
+            return self._checked_copy(index, self._source[index])
+        key = (asyncio.get_running_loop(), index, seed)
+        shared = self._recent.setdefault(key, _SharedTask())
+        if len(self._recent) > _MAX_RECENT_TASKS:
+            del self._recent[next(iter(self._recent))]
+        async with shared.lock:
+            if shared.task is None:
+                shared.task = await self.generate(index)
+        return self._checked_copy(index, shared.task)
+
+    async def generate(self, index: int) -> Task:
+        """Ask the source for a task, without sharing the result."""
+        if self.size is None:
+            return await call(self._source, index, read=partial(self._checked_copy, index))
+        return self._checked_copy(index, self._source[index])  # not on threads, which a dataset may not be safe for
 
     async def first(self, count: int) -> list[Task]:
         """Up to `count` tasks from the start, for inspection. They are not deep copies.
@@ -85,8 +117,11 @@ class Tasks:
         # A task that fails to generate is reported by the episode that plays it.
         with anyio.move_on_after(_MAX_PREVIEW_SECONDS), suppress(Exception):
             for index in range(min(count, _MAX_PREVIEW_TASKS)):
-                tasks.append(await self.get(index))
+                tasks.append(await self.generate(index))
         return tasks
+
+    def _checked_copy(self, index: int, row: Any) -> Task:
+        return copy.deepcopy(self._checked(row, f"{self._keyword}({index})"))
 
     def _checked(self, row: Any, where: str) -> Task:
         if type(row) is dict:  # a fast path for the usual row, whose prompt is a string
@@ -102,6 +137,31 @@ class Tasks:
             found = ", ".join(f'"{name}"' for name in task) or "no fields"
             raise InputError(f'{where}: no "prompt" field (found {found:.200})')
         return task
+
+
+def _rows_of_table(source: Any) -> Any:
+    """The rows of a pandas, polars or Arrow table, whose `[0]` would look for a column. Anything else is unchanged."""
+    if hasattr(source, "iloc"):
+        if source.ndim == 1:  # a Series of dicts, whose `[0]` would look for a label
+            return source.tolist()
+        named_levels = [name for name in source.index.names if name is not None and name not in source.columns]
+        table = source.reset_index(named_levels) if named_levels else source
+        if not table.columns.is_unique:
+            raise InputError(f'the DataFrame has two columns named "{table.columns[table.columns.duplicated()][0]}"')
+        rows = table.astype(object).where(table.notna(), None).to_dict("records")
+        return [{name: _without_arrays(value) for name, value in row.items()} for row in rows]
+    if hasattr(source, "to_dicts"):
+        return source.to_dicts()
+    return source.to_pylist() if hasattr(source, "to_pylist") else source
+
+
+def _without_arrays(value: Any) -> Any:
+    """A cell with lists in place of the NumPy arrays that pandas makes of a Parquet file's lists."""
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if getattr(value, "ndim", 0):
+        return [_without_arrays(item) for item in value.tolist()]
+    return value
 
 
 def prompt_messages(task: Task, where: str = "task") -> list[Message]:

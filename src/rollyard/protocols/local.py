@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollyard.base.concurrency import call
 from rollyard.config import Settings
+from rollyard.env.boundary.calls import AuthorError, call, guarded
 from rollyard.env.environment import Environment
 from rollyard.env.folder import load_entry, read_manifest
 from rollyard.env.session import LocalTaskSet
 from rollyard.env.tasks import Tasks
 from rollyard.env.tools.interface import SharedToolBuilder, Toolset
 from rollyard.env.tools.toolbox import open_toolbox
-from rollyard.errors import InputError, with_author_frames
+from rollyard.errors import InputError, Unavailable
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,10 @@ async def open_folder(
 
 async def load(folder: Path, entry: str, args: Mapping[str, Any]) -> Environment:
     """Import a folder's `Environment`, on a thread with no event loop so that its module may start one."""
-    environment: Environment = await call(None, load_entry, folder, entry, args)
+    try:
+        environment: Environment = await call(load_entry, folder, entry, args)
+    except AuthorError as error:
+        raise InputError(str(error)) from None
     return environment
 
 
@@ -70,9 +73,10 @@ async def open_environment(
 
     async def open_task_set(tasks: Tasks) -> LocalTaskSet:
         try:
-            await tasks.get(0)  # fail early if tasks cannot be made
-        except Exception as error:
-            raise InputError(with_author_frames(error)) from None
+            # Fail early if tasks cannot be made.
+            await guarded("the task function", settings.timeouts.environment, partial(tasks.generate, 0))
+        except Unavailable as error:
+            raise InputError(str(error)) from None
         return make_task_set(name, tasks.size, tasks, environment, world, toolbox, settings)
 
     held_out = await open_task_set(environment.eval_tasks) if environment.eval_tasks else None

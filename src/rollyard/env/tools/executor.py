@@ -2,20 +2,21 @@
 
 import logging
 import math
+import socket
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import anyio
-
 from rollyard.base.concurrency import gather
+from rollyard.base.deadlines import Deadline
 from rollyard.chat.tool_calls import InvalidCall, parse_arguments
+from rollyard.env.boundary.calls import AuthorError, describe, raised_by
 from rollyard.env.text import as_text
-from rollyard.env.tools.interface import ToolContext, ToolFailure, ToolFunction
+from rollyard.env.tools.interface import EPISODE_LANE, ToolContext, ToolFailure, ToolFunction
 from rollyard.env.tools.toolbox import Toolbox
-from rollyard.errors import InputError, Unavailable, one_line, with_author_frames
+from rollyard.errors import InputError, Unavailable, message_of, one_line, shorten
 from rollyard.records import Call, FunctionCall, Step
 
 log = logging.getLogger(__name__)
@@ -23,8 +24,7 @@ log = logging.getLogger(__name__)
 UNKNOWN_TOOL = "(unknown)"
 """The name under which calls to no known tool are counted."""
 _MAX_ERROR_CHARS = 500
-_CUT_NOTICE_CHARS = 40
-"""The room that `shorten` leaves for its notice."""
+_MAX_CAUSES = 10
 
 
 @dataclass
@@ -52,6 +52,8 @@ class ToolExecutor:
         self._context = context
         self._max_calls = max_calls or math.inf
         self._call_counts: Counter[str] = Counter()
+        self.has_interrupted_world = False
+        """Whether a call that could reach the world has timed out, and so may have left it half changed."""
 
     async def run(self, calls: Sequence[FunctionCall], seconds: float) -> tuple[list[ToolResult], float]:
         """Run a turn's calls within a budget of `seconds`. Returns their results in order, and the seconds used.
@@ -107,46 +109,72 @@ class ToolExecutor:
     async def _run_call(self, function: ToolFunction, arguments: dict[str, Any], budget: float) -> ToolResult:
         """Run one call. An error or a timeout becomes its result, unless it is the environment's fault."""
         name = function.name
-        started = anyio.current_time()
         timeout = min(function.limits.timeout, budget)
+        deadline = Deadline(math.inf if function.enforces_timeout else timeout)
         try:
-            with anyio.move_on_after(None if function.enforces_timeout else timeout):
+            with deadline:
                 value = await function.run(self._context, arguments, timeout)
-                return _to_result(function, arguments, value, started)
-            return _error_result(name, arguments, f"{name} did not return in {timeout:.3g} s", timeout)
-        except Unavailable:
-            raise
-        except InputError as error:  # a wrong setting, which is not the model's fault
-            raise Unavailable(str(error)) from None
-        except InvalidCall as error:
-            return _error_result(name, arguments, str(error), anyio.current_time() - started)
+                return _to_result(function, arguments, value, deadline.elapsed())
         except Exception as error:
-            if (name, type(error)) not in self._toolbox.logged_errors:
-                self._toolbox.logged_errors.add((name, type(error)))
-                log.debug('Tool "%s" raised %s', name, with_author_frames(error))
-            return _error_result(name, arguments, one_line(error), anyio.current_time() - started)
+            return _error_result(name, arguments, self._explain(function, error), deadline.elapsed())
+        if function.lane == EPISODE_LANE:
+            self.has_interrupted_world = True
+        return _error_result(name, arguments, f"{name} did not return in {timeout:.3g} s", timeout)
+
+    def _explain(self, function: ToolFunction, error: Exception) -> str:
+        """What to tell the model of a call's error. Raises `Unavailable` if the error is not the model's fault."""
+        name = function.name
+        raised = raised_by(error)
+        summary = error.summary if isinstance(error, AuthorError) else one_line(error)
+        if isinstance(raised, InvalidCall):
+            return message_of(raised)
+        if isinstance(raised, Unavailable | InputError):  # an InputError is about a setting
+            raise Unavailable(message_of(raised)) from None
+        if _is_or_holds(raised, function.limits.unavailable):
+            raise Unavailable(f'tool "{name}" raised {summary}') from None
+
+        if (name, type(raised)) not in self._toolbox.logged_errors:
+            self._toolbox.logged_errors.add((name, type(raised)))
+            log.debug('Tool "%s" raised %s', name, describe(error))
+        if name not in self._toolbox.warned_of_connection and _is_failure_to_connect(raised):
+            self._toolbox.warned_of_connection.add(name)
+            log.warning(
+                'Tool "%s" could not connect (%.200s). The model is told, and the episode is scored. If that is not '
+                "the model's fault, raise rollyard.Unavailable, or write Tool(..., unavailable=[%s])",
+                name,
+                summary,
+                type(raised).__name__,
+            )
+        return summary
 
 
-def shorten(text: str, max_chars: int) -> str:
-    """Fit text in `max_chars` by replacing its middle with a notice. A long output often has its error at the end."""
-    if len(text) <= max_chars:
-        return text
-    kept = (max_chars - _CUT_NOTICE_CHARS) // 2
-    return f"{text[:kept]} [... {len(text) - 2 * kept} characters cut ...] {text[-kept:]}"
+def _is_or_holds(error: BaseException, kinds: tuple[type[Exception], ...]) -> bool:
+    """Whether the error is of one of these kinds, or is a task group's and holds one that is."""
+    return isinstance(error, kinds) or (isinstance(error, BaseExceptionGroup) and bool(error.subgroup(kinds)))
 
 
-def _to_result(function: ToolFunction, arguments: dict[str, Any], value: Any, started: float) -> ToolResult:
+def _is_failure_to_connect(error: BaseException) -> bool:
+    """Whether the error, or one that led to it, is about a connection. Each HTTP client has classes of its own."""
+    cause: BaseException | None = error
+    for _ in range(_MAX_CAUSES):
+        if cause is None:
+            break
+        if isinstance(cause, ConnectionError | socket.gaierror) or "Connect" in type(cause).__name__:
+            return True
+        cause = cause.__cause__ or cause.__context__
+    return False
+
+
+def _to_result(function: ToolFunction, arguments: dict[str, Any], value: Any, seconds: float) -> ToolResult:
     """Convert what a tool returned to the result of its call."""
     if isinstance(value, ToolResult):  # from a `ToolExecutor` in another process
         return value
     if isinstance(value, ToolFailure):
         text = shorten(value.text, function.limits.max_output)
-        call = Call(function.name, arguments, error=text, seconds=anyio.current_time() - started)
-        return ToolResult(call, value.step)
+        return ToolResult(Call(function.name, arguments, error=text, seconds=seconds), value.step)
     step = value if isinstance(value, Step) else None
     text = shorten(as_text(step.message if step else value), function.limits.max_output)
-    call = Call(function.name, arguments, result=text, seconds=anyio.current_time() - started)
-    return ToolResult(call, step)
+    return ToolResult(Call(function.name, arguments, result=text, seconds=seconds), step)
 
 
 def _error_result(name: str, arguments: dict[str, Any], why: str, seconds: float = 0) -> ToolResult:

@@ -1,11 +1,14 @@
 """Tools written in Python: functions, a world's methods, and classes with one instance per episode."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from rollyard.base.concurrency import WorkerThread, call, guarded
+from rollyard.base.concurrency import WorkerThread
+from rollyard.env.boundary.calls import call, call_method, guarded, has_method, state_thread
+from rollyard.env.steps import read_tool_result
 from rollyard.env.tools.interface import EPISODE_LANE, ToolContext, ToolFunction, Toolset
 from rollyard.env.tools.signature import Signature
 from rollyard.errors import InputError
@@ -22,12 +25,6 @@ def tool(method: F) -> F:
     return method
 
 
-def name_of(function: Callable[..., Any]) -> str:
-    """The name of a function, of the one that a `partial` wraps, or of a callable object's class."""
-    function = getattr(function, "func", function)
-    return str(getattr(function, "__name__", type(function).__name__))
-
-
 def class_of(target: object) -> type | None:
     """The class that the target is, or that it is a `partial` of."""
     inner = target.func if isinstance(target, partial) else target
@@ -42,7 +39,8 @@ def tool_function(function: Callable[..., Any], name: str) -> ToolFunction:
     async def run(context: ToolContext, arguments: dict[str, Any], timeout: float) -> Any:
         # Through the episode, the function can reach a world, whose objects may be tied to its thread.
         worker = context.worker if signature.episode_parameters else None
-        return await call(worker, function, **signature.bind(arguments, context.episode))
+        keywords = partial(signature.bind, copy.deepcopy(arguments), context.episode)
+        return await call(function, keywords=keywords, read=read_tool_result, thread=worker)
 
     lane = EPISODE_LANE if signature.episode_parameters else None
     return ToolFunction(name, signature.description, signature.parameters, run, lane=lane)
@@ -61,13 +59,13 @@ def stateful_toolset(factory: Callable[[], Any], cls: type, timeout: float) -> T
 
     async def open_once(context: ToolContext) -> None:
         if factory not in context.tool_state:
-            worker = WorkerThread()
+            worker = state_thread(timeout)
             context.stack.callback(worker.close)
-            instance = await guarded(f"making {cls.__name__}", timeout, partial(call, worker, factory))
+            instance = await guarded(f"making {cls.__name__}", timeout, partial(call, factory, thread=worker))
             context.tool_state[factory] = instance, worker
-            if hasattr(instance, "close"):
+            if has_method(instance, "close"):
                 context.stack.push_async_callback(
-                    guarded, f"{cls.__name__}.close", timeout, partial(call, worker, instance.close)
+                    guarded, f"{cls.__name__}.close", timeout, partial(call_method, instance, "close", thread=worker)
                 )
 
     methods = _tool_methods(cls, lambda context: context.tool_state[factory])
@@ -97,7 +95,8 @@ def _tool_methods(cls: type, find_instance: Callable[[ToolContext], tuple[Any, W
 
         async def run(context: ToolContext, arguments: dict[str, Any], timeout: float) -> Any:
             instance, worker = find_instance(context)
-            return await call(worker, getattr(instance, name), **signature.bind(arguments, context.episode))
+            keywords = partial(signature.bind, copy.deepcopy(arguments), context.episode)
+            return await call_method(instance, name, keywords=keywords, read=read_tool_result, thread=worker)
 
         return ToolFunction(name, signature.description, signature.parameters, run, lane=EPISODE_LANE)
 

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rollyard.base.concurrency import WorkerThread
 from rollyard.base.validation import Count, Seconds, StrictModel
@@ -20,8 +20,12 @@ EPISODE_LANE = "episode"
 """The `ToolFunction.lane` of calls that can touch the episode's world or sandbox, and so must run in order."""
 
 
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
 class ToolLimits(StrictModel):
-    """The limits on one tool function."""
+    """The limits on one tool function, and which of its errors drop the episode."""
 
     timeout: Seconds = 60
     """Seconds for one call, not counting the wait for a slot or for the tool to start."""
@@ -31,6 +35,8 @@ class ToolLimits(StrictModel):
     """Concurrent calls, over all episodes."""
     max_output: Annotated[int, Field(ge=100)] = 16_000
     """Characters of a result that the model sees."""
+    unavailable: Annotated[tuple[type[Exception], ...], BeforeValidator(_as_tuple)] = ()
+    """The exceptions that are not the model's fault. They count as `Unavailable`."""
 
 
 class SharingOptions(StrictModel):
@@ -106,6 +112,8 @@ class Toolset:
     close: Callable[[], Awaitable[None]] | None = None
     broker: "BrokerAddress | None" = None
     """Where the episodes' sandboxes are to be made."""
+    end: ToolHook | None = None
+    """Awaited after each episode's last turn, before the rewards. It may raise `Unavailable`."""
 
 
 SharedToolBuilder = Callable[[str, Mapping[str, Any], SharingOptions], Awaitable[Toolset]]

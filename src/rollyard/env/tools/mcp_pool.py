@@ -12,8 +12,9 @@ import anyio
 from mcp import types
 from mcp.shared.exceptions import MCPError
 
-from rollyard.base.concurrency import gather, guarded
+from rollyard.base.concurrency import gather
 from rollyard.chat.tool_calls import InvalidCall
+from rollyard.env.boundary.calls import guarded
 from rollyard.env.tools.interface import ToolContext, ToolFunction, Toolset
 from rollyard.env.tools.mcp import DIR_PLACEHOLDER, MCP
 from rollyard.env.tools.mcp_connection import McpAddress, McpConnection

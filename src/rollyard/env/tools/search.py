@@ -1,17 +1,16 @@
 """The `search` tool: BM25 over a corpus on this machine, or a retrieval service."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollyard.base.concurrency import call
+from rollyard.base.concurrency import in_new_thread
 from rollyard.base.http_client import JsonClient
 from rollyard.base.validation import Count
 from rollyard.env.tools.corpus import Index, passage
-from rollyard.env.tools.functions import tool_function
-from rollyard.env.tools.interface import Toolset
+from rollyard.env.tools.interface import ToolContext, ToolFunction, Toolset
+from rollyard.env.tools.signature import Signature
 from rollyard.errors import InputError, Unavailable, read_secret
 
 _REQUEST_TIMEOUT_SECONDS = 20
@@ -32,18 +31,29 @@ def search(
         )
         find = partial(_query_service, client)
     elif corpus:
-        find = partial(call, None, Index(corpus).find)
+        find = partial(_query_index, Index(corpus))
     else:
         raise InputError("give it a corpus (a folder or a JSON Lines file) or a url")
 
-    async def run(query: str) -> str:
-        """Search the documents, and get the passages that match best."""
+    signature = Signature(_schema_source, "search")
+
+    async def run(context: ToolContext, arguments: dict[str, Any], timeout: float) -> str:
+        query = signature.bind(arguments, context.episode)["query"]
         passages = await find(query[:_MAX_QUERY_CHARS], top_k) if query.strip() else []
         return "\n\n".join(f"[{rank}] {text}" for rank, text in enumerate(passages, 1)) or "Nothing was found."
 
     # A slow service is not the model's fault. So the client's own timeouts and retries apply, and end in `Unavailable`.
-    function = replace(tool_function(run, "search"), enforces_timeout=bool(client))
+    function = ToolFunction("search", signature.description, signature.parameters, run, enforces_timeout=bool(client))
     return Toolset([function], close=client.aclose if client else None)
+
+
+# Never called: its signature and docstring are the schema that the model sees.
+def _schema_source(query: str) -> None:
+    """Search the documents, and get the passages that match best."""
+
+
+async def _query_index(index: Index, query: str, count: int) -> list[str]:
+    return await in_new_thread(partial(index.find, query, count))
 
 
 async def _query_service(client: JsonClient, query: str, count: int) -> list[str]:

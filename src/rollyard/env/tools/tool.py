@@ -9,15 +9,15 @@ from typing import Any
 
 import pydantic
 
-from rollyard.base.concurrency import call
 from rollyard.base.path_options import with_absolute_paths
 from rollyard.base.textfiles import callers_folder
 from rollyard.base.validation import StrictModel, set_fields, validate
+from rollyard.env.boundary.calls import call, describe, name_of, raised_by
 from rollyard.env.tools import registry
-from rollyard.env.tools.functions import class_of, name_of, stateful_toolset, tool_function
+from rollyard.env.tools.functions import class_of, stateful_toolset, tool_function
 from rollyard.env.tools.interface import SharedToolBuilder, SharingOptions, ToolFunction, ToolLimits, Toolset
 from rollyard.env.tools.mcp import MCP
-from rollyard.errors import InputError, RollyardError, with_author_frames
+from rollyard.errors import InputError, RollyardError
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -27,9 +27,9 @@ class Tool:
     Args:
         target: A function, a class with methods marked `@tool`, an `MCP` server, or a name from the registry.
         name: Another name for it, in the model's prompt and in `[tools.NAME]`.
-        options: `timeout`, `max_calls`, `max_concurrency` and `max_output`, which apply to each of the tool's
-            functions, and the keyword arguments of a class or a registered tool. A registered tool also takes
-            `shared`, `cpus` and `gpus`.
+        options: `timeout`, `max_calls`, `max_concurrency`, `max_output` and `unavailable` (the exceptions that are
+            not the model's fault), which apply to each of the tool's functions, and the keyword arguments of a class
+            or a registered tool. A registered tool also takes `shared`, `cpus` and `gpus`.
     """
 
     target: Callable[..., Any] | MCP | str
@@ -77,15 +77,11 @@ async def build(
 
             built = await mcp_pool.open_toolset(target, timeout)
         elif factory and isinstance(target, str):
-            built = await call(None, factory, **factory_options)
+            built = await call(partial(factory, **factory_options))
         elif factory:  # a class, which each episode instantiates
             built = partial(factory, **factory_options)
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-    except RollyardError as error:
-        raise RollyardError(f"{where}: {error}") from None
     except Exception as error:
-        raise InputError(f"{where} cannot be built: {with_author_frames(error)}") from None
+        raise _build_error(error, where) from None
 
     toolset = _as_toolset(built, name, timeout)
     functions = [with_limits(function, limits) for function in toolset.functions]
@@ -93,6 +89,16 @@ async def build(
     if isinstance(target, str) and not class_of(built):
         functions = [replace(function, name=name) for function in functions]
     return replace(toolset, functions=functions)
+
+
+def _build_error(error: Exception, where: str) -> RollyardError:
+    """The error to report for a tool that could not be built."""
+    raised = raised_by(error)
+    if isinstance(raised, InputError):
+        return InputError(f"{where}: {raised}")
+    if isinstance(raised, RollyardError):
+        return RollyardError(f"{where}: {raised}")
+    return InputError(f"{where} cannot be built: {describe(error)}")
 
 
 def with_limits(function: ToolFunction, limits: Mapping[str, Any]) -> ToolFunction:

@@ -27,6 +27,8 @@ class Toolbox:
         self.semaphores = {function.name: anyio.Semaphore(function.limits.max_concurrency) for function in functions}
         self.logged_errors: set[tuple[str, type]] = set()
         """The (function name, exception type) pairs already logged, so that each is logged once."""
+        self.warned_of_connection: set[str] = set()
+        """The names of the functions whose failure to connect has been warned of."""
         self.broker = next((toolset.broker for toolset in toolsets if toolset.broker), None)
 
     async def begin(self, context: ToolContext) -> None:
@@ -34,6 +36,12 @@ class Toolbox:
         for toolset in self._toolsets:
             if toolset.begin:
                 await toolset.begin(context)
+
+    async def end(self, context: ToolContext) -> None:
+        """Run the toolsets' hooks for the end of an episode."""
+        for toolset in self._toolsets:
+            if toolset.end:
+                await toolset.end(context)
 
 
 async def open_toolbox(

@@ -19,13 +19,13 @@ import anyio
 from starlette.requests import Request
 
 from rollyard.base import http_server
-from rollyard.base.concurrency import call
 from rollyard.chat.messages import common_prefix_length, fingerprint
 from rollyard.chat.tool_calls import InvalidCall, arguments_or_empty, parse_arguments
+from rollyard.env.boundary.calls import call
 from rollyard.env.session import LocalSession, LocalTaskSet
 from rollyard.env.text import as_text
 from rollyard.env.tools.executor import UNKNOWN_TOOL
-from rollyard.errors import Unavailable, with_author_frames
+from rollyard.errors import Unavailable
 from rollyard.protocols.openai.app import build_app
 from rollyard.protocols.openai.requests import ApiError, ChatRequest
 from rollyard.records import (
@@ -135,12 +135,14 @@ class AgentSession(LocalSession):
         task_observation = await super().reset(task, seed, system_prompt)
         # The agent gets a copy of the messages, to use as it likes. The rewards see those that it really sends.
         agents_episode = replace(self._episode, messages=copy.deepcopy(task_observation.messages))
+        if task_observation.done:
+            return task_observation
         self._episode.messages = []
 
         self._credentials = _Credentials(session_id=secrets.token_hex(8), api_key=secrets.token_hex(16))
         self._proxy.sessions[self._credentials] = self
         endpoint = Endpoint(f"{self._proxy.url}/{self._credentials.session_id}/v1", self._credentials.api_key)
-        self._agent_task = asyncio.create_task(call(None, self._agent_function, agents_episode, endpoint))
+        self._agent_task = asyncio.create_task(call(self._agent_function, agents_episode, endpoint, read=_read_reply))
         self._agent_task.add_done_callback(lambda _: self._request_queue.put_nowait(None))
         self._tool_context.stack.push_async_callback(self._stop_agent)
 
@@ -159,12 +161,13 @@ class AgentSession(LocalSession):
         self._reply_texts.add(reply["content"].strip())
         offered_tools = [tool["function"]["name"] for tool in self._current.policy_request.tools]
         for tool_call in reply.get("tool_calls", ()):
-            self._unanswered_calls[tool_call["id"]] = len(self._episode.calls)
-            self._episode.calls.append(_call_record(tool_call["function"], offered_tools))
+            self._unanswered_calls[tool_call["id"]] = len(self._calls)
+            self._record_call(_call_record(tool_call["function"], offered_tools))
         return await self._advance_agent((reply, usage or Usage()))
 
     async def finish(self, outcome: Outcome, truncated_reply: Message | None = None) -> EpisodeResult:
-        await self._stop_agent()  # so that it changes nothing while the rewards run
+        if self._histories:  # otherwise the world's reset ended the episode, and the agent never started
+            await self._stop_agent()  # so that it changes nothing while the rewards run
         return await super().finish(outcome, truncated_reply)
 
     async def complete(
@@ -230,10 +233,10 @@ class AgentSession(LocalSession):
         """Store what the ended agent returned as the episode's reply. Raises `Unavailable` if the agent failed."""
         error = RuntimeError("it was cancelled") if self._agent_task.cancelled() else self._agent_task.exception()
         if error:
-            raise Unavailable(f"the agent raised {with_author_frames(error)}")
+            raise Unavailable(f"the agent raised {error}")
         result = self._agent_task.result()
         if result is not None:
-            self._episode.reply = as_text(result)
+            self._episode.reply = result
 
     def _record_new_messages(self, request: PolicyRequest) -> list[Message]:
         """Add a request's new messages to the episode, and return them. Tool results among them complete their calls.
@@ -247,11 +250,12 @@ class AgentSession(LocalSession):
         num_known = max((common_prefix_length(fingerprints, history) for history in self._histories), default=0)
         self._histories.append(fingerprints)
         new_messages = list(messages[num_known:])
-        calls = self._episode.calls
+        calls = self._calls
         for message in new_messages:
             index = self._unanswered_calls.pop(message.get("tool_call_id", ""), None)
             if index is not None and not calls[index].error:
                 calls[index] = replace(calls[index], result=message["content"])
+        self._episode.calls[:] = copy.deepcopy(calls)
         self._episode.messages += copy.deepcopy(new_messages)
         return new_messages + request.messages[num_finished:]
 
@@ -263,6 +267,11 @@ class AgentSession(LocalSession):
             if not future.done():
                 future.set_exception(ApiError("the episode has ended", "episode_ended"))
         await _cancel_and_wait(self._agent_task)
+
+
+def _read_reply(value: Any) -> str | None:
+    """What an agent returned, as the episode's reply. None leaves the model's last reply in that place."""
+    return None if value is None else as_text(value)
 
 
 def _preamble_length(messages: Sequence[Message]) -> int:

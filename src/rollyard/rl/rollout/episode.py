@@ -10,6 +10,7 @@ import anyio
 import tenacity
 
 from rollyard.base.retrying import retry
+from rollyard.chat.messages import ends_with_prefill
 from rollyard.config import RewardRules
 from rollyard.env.outcomes import final_reward
 from rollyard.errors import Unavailable
@@ -119,8 +120,7 @@ class LocalRolloutRunner:
         try:
             initial = await transcript.timed(session.reset(spec.task, spec.seed, self.system_prompt))
             outcome = await self._take_turns(session, initial, transcript, seed)
-            last_turn = transcript.turns[-1]
-            truncated_reply = last_turn.message if last_turn.cut else None
+            truncated_reply = next((turn.message for turn in transcript.turns if turn.cut), None)
             result = await transcript.timed(session.finish(outcome, truncated_reply))
         except Unavailable as error:
             result = EpisodeResult("environment_failure")
@@ -143,22 +143,25 @@ class LocalRolloutRunner:
         policy_session = self.policy.session(seed)
         transcript.messages = list(initial.messages)
         transcript.preamble_length = initial.preamble_length
+        if initial.done:
+            return "completed"
         limits = initial.limits
         tokens_left = limits.sampled_tokens
-        agent_request = initial.ask
+        request = first_request(initial)
 
         for _ in range(limits.turns):
             if tokens_left is not None and tokens_left <= 0:
                 return "token_limit"
 
             # The policy replies.
-            request = agent_request or PolicyRequest(transcript.messages, initial.tools)
             turn = await policy_session.reply(request, max_context=limits.tokens, tokens_left=tokens_left)
             if isinstance(turn, ContextOverflow):
                 if not transcript.turns:
                     raise _PromptTooLong(f"the prompt leaves no room for a reply: {turn.why}")
                 return "token_limit"
             transcript.turns.append(turn)
+            if request.continues:  # the reply includes the words that it was given to start with
+                transcript.messages.pop()
             transcript.messages.append(turn.message)
             if turn.cut:
                 return "token_limit"
@@ -169,7 +172,7 @@ class LocalRolloutRunner:
             if observation.outcome:
                 return observation.outcome
 
-            agent_request = observation.ask
+            request = observation.ask or PolicyRequest(transcript.messages, initial.tools)
             if tokens_left is not None:
                 tokens_left -= turn.usage.sampled_tokens
         return "turn_limit"
@@ -191,6 +194,12 @@ class LocalRolloutRunner:
             preamble_length=transcript.preamble_length,
             turns=transcript.turns,
         )
+
+
+def first_request(initial: InitialObservation) -> PolicyRequest:
+    """An episode's first request to the policy."""
+    prompt = initial.messages[initial.preamble_length :]
+    return initial.ask or PolicyRequest(initial.messages, initial.tools, continues=ends_with_prefill(prompt))
 
 
 async def initial_observation_of(tasks: TaskSet, task: int, system_prompt: str | None) -> InitialObservation:
