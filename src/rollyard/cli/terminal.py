@@ -18,11 +18,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rollyard.base.escapes import spell_out
+
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-# All control characters but tab and newline, and lone surrogates.
-_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 # A cell that starts with a number, such as "0.5", "3/10" or "1.2 GB", or the dash that stands for no value.
 _NUMERIC_CELL = re.compile(r"-$|-?[\d.,/e+-]+( |$)")
 _PIPE_WIDTH = 1000
@@ -30,11 +30,7 @@ _PIPE_WIDTH = 1000
 
 def plain(text: object, style: str = "") -> Text:
     """Make literal text for rich, with control characters shown as escapes such as `\\x1b`."""
-    return Text(_CONTROL_CHARACTERS.sub(_escape, str(text)), style)
-
-
-def _escape(match: re.Match[str]) -> str:
-    return ascii(match[0])[1:-1]
+    return Text(spell_out(str(text)), style)
 
 
 def say(text: object, style: str = "", *, to: Console = out) -> None:
@@ -67,7 +63,7 @@ def print_json(value: object) -> None:
 def print_lines(lines: Iterable[str]) -> None:
     """Print lines as they arrive, bypassing rich, which is too slow for a long log."""
     for line in lines:
-        print(_CONTROL_CHARACTERS.sub(_escape, line), flush=True)
+        print(spell_out(line), flush=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from typing import IO, cast
 
 from rollyard.base.home import home
 from rollyard.base.locks import Lock
@@ -15,6 +16,8 @@ from rollyard.errors import RollyardError
 from rollyard.store.runs import PROCESS_DIED, RunFolder
 
 log = logging.getLogger(__name__)
+
+_LAST_OUTPUT_SECONDS = 1
 
 
 def start(folder: RunFolder, lock: Lock, *, on_server: bool) -> None:
@@ -30,7 +33,8 @@ def start(folder: RunFolder, lock: Lock, *, on_server: bool) -> None:
         # A server's run works in an empty folder, so that no model's name can be mistaken for a relative path.
         work_folder = folder.path / "work"
         work_folder.mkdir(exist_ok=True)
-        with folder.log.open("ab") as output:
+        writer = _start_log_writer(folder)
+        with cast(IO[bytes], writer.stdin) as output:
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -44,7 +48,7 @@ def start(folder: RunFolder, lock: Lock, *, on_server: bool) -> None:
     except OSError as error:
         folder.end("failed", f"Its process could not be started: {error}")
     else:
-        threading.Thread(target=_record_crash, args=(folder, process), daemon=True).start()
+        threading.Thread(target=_record_crash, args=(folder, process, writer), daemon=True).start()
 
 
 def fill_slots(slots: int) -> None:
@@ -62,12 +66,21 @@ def fill_slots(slots: int) -> None:
                     start(folder, lock, on_server=True)
 
 
-def _record_crash(folder: RunFolder, process: "subprocess.Popen[bytes]") -> None:
+def _start_log_writer(folder: RunFolder) -> "subprocess.Popen[bytes]":
+    """Start the process that appends its input to a run's log. It ends when that input does."""
+    command = [sys.executable, "-P", "-m", "rollyard.control.log_writer"]
+    with folder.log.open("ab") as output:
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True)
+
+
+def _record_crash(folder: RunFolder, process: "subprocess.Popen[bytes]", writer: "subprocess.Popen[bytes]") -> None:
     """Wait for a run's process and, if it dies without ending the run, record how it died.
 
     Any reader can tell from the lock that the process has died. Only its parent, if still alive, can tell how.
     """
     status = process.wait()
+    with suppress(subprocess.TimeoutExpired):  # a process that the run left behind may hold the pipe open
+        writer.wait(_LAST_OUTPUT_SECONDS)
     if status == 0:
         return
     cause = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"

@@ -1,4 +1,7 @@
-"""Reading a run's log in pages, by byte offset. Lines are cleaned to what a terminal would show."""
+"""Reading a run's log in pages, by byte offset. Colours and half-drawn progress bars are left out.
+
+Control characters are spelled out when a log is written. The logs of the first release hold them as they are.
+"""
 
 import os
 import re
@@ -6,9 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from rollyard.base.escapes import spell_out
+
+CARRIAGE_RETURN = spell_out("\r")
+"""What starts each redraw of a line, as a log holds it."""
+
 _PAGE_BYTES = 1 << 20
 _CONTROL_SEQUENCES = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -/]*[0-~])|[\x00-\x08\x0b-\x1f\x7f]"
+    r"|\\x1b\[[\d;]*[mKA]"  # spelled out: colours, and the two codes with which progress bars redraw
 )
 
 
@@ -69,7 +78,7 @@ def _lines_before(file: BinaryIO, end: int) -> list[bytes]:
 
 def _clean(line: bytes) -> str:
     """A line's last non-blank redraw, without control sequences. A carriage return starts each redraw."""
-    for redraw in reversed(line.decode(errors="replace").split("\r")):
+    for redraw in reversed(line.decode(errors="replace").replace(CARRIAGE_RETURN, "\r").split("\r")):
         text = _CONTROL_SEQUENCES.sub("", redraw)
         if text.strip():
             return text
