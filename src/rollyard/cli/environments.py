@@ -1,6 +1,7 @@
 """The commands for deployed environments: `deploy`, `envs` and `leases`."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -95,6 +96,20 @@ def delete(env: Env, /, *, force: Force = False, output: Output = "table") -> No
         print_json(deleted)
     else:
         say(f"Deleted {', '.join(map(str, deleted))}")
+
+
+@envs_app.command
+def prune(*, output: Output = "table") -> None:
+    """Delete the cached venvs that no version needs and no instance is using."""
+    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.control.venvs import prune_venvs
+
+    backend = choose_backend()
+    pruned = run_and_close(backend, partial(backend.call, prune_venvs))
+    if output == "json":
+        print_json(pruned)
+    else:
+        say(f"Deleted {pruned.venvs} unused venv(s)")
 
 
 @leases_app.command(name="list")

@@ -1,4 +1,4 @@
-"""The `rollyard tune` command, which searches for the best parameters."""
+"""The commands for parameter searches: `tune`, which runs one, and `searches`."""
 
 import shutil
 from collections.abc import Iterable
@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter, validators
+from cyclopts import App, Parameter, validators
 from rich.live import Live
 
-from rollyard.cli.options import Output
+from rollyard.cli.options import Force, Output, confirm
 from rollyard.cli.terminal import (
     build_table,
     err,
@@ -23,7 +23,9 @@ from rollyard.cli.terminal import (
 from rollyard.errors import InputError
 
 if TYPE_CHECKING:
-    from rollyard.store.searches import Trial
+    from rollyard.store.searches import Search, Trial
+
+searches_app = App(name="searches", help="List and delete the searches that `tune` has stored.", sort_key=4)
 
 _RESERVED_LINES = 4
 """Lines of the terminal that the live table leaves for its header and margin."""
@@ -90,6 +92,48 @@ def tune(
         print_error(f"none of the {len(result.trials)} trials succeeded, so there is no best")
         return 1
     return 0
+
+
+@searches_app.command(name="list")
+def list_searches(*, output: Output = "table") -> None:
+    """List the searches, newest first."""
+    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.control import searches
+
+    backend = choose_backend()
+
+    async def read_pages() -> "list[Search]":
+        pages = [await backend.call(searches.list_searches)]
+        while pages[-1].next:
+            pages.append(await backend.call(searches.list_searches, pages[-1].next))
+        return [search for page in pages for search in page.items]
+
+    found = run_and_close(backend, read_pages)
+    if output == "json":
+        print_json(found)
+        return
+    rows = ([search.id, search.state, search.best and search.best.reward, search.file] for search in found)
+    print_table(["id", "state", "best reward", "file"], rows, empty="None yet: `rollyard tune` makes one.")
+
+
+@searches_app.command
+def delete(id: str, /, *, force: Force = False, output: Output = "table") -> None:
+    """Delete a search that is not running. The runs of its trials stay.
+
+    Args:
+        id: The search's id, as `searches list` shows it.
+        force: Do not ask.
+    """
+    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.control.searches import delete_search
+
+    confirm(f"Delete search {id}, with its trials' results?", force)
+    backend = choose_backend()
+    run_and_close(backend, partial(backend.call, delete_search, id))
+    if output == "json":
+        print_json({"id": id})
+    else:
+        say(f"Deleted {id}")
 
 
 def _trial_row(trial: "Trial", parameter_names: Iterable[str]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Operations that read parameter searches. All searches belong to the default project."""
+"""Operations that read and delete parameter searches. All searches belong to the default project."""
 
 from dataclasses import replace
 
@@ -21,6 +21,19 @@ def list_searches(caller: Caller, cursor: Text | None = None, limit: Limit = 100
 @threaded
 def get_search(caller: Caller, id: Text) -> Search:
     """Get a search, with all its trials."""
+    return _find(caller, id).read()
+
+
+@operation("DELETE", "/searches/{id}")
+@threaded
+def delete_search(caller: Caller, id: Text) -> str:
+    """Delete a search that is not running, and return its id. The runs of its trials stay."""
+    caller.require(DEFAULT_PROJECT, write=True)
+    _find(caller, id).delete()
+    return id
+
+
+def _find(caller: Caller, id: str) -> SearchFolder:
     if not caller.can_read(DEFAULT_PROJECT) or id not in SearchFolder.ids():
         raise NotFound(f'there is no search "{id}"')
-    return SearchFolder(id).read()
+    return SearchFolder(id)

@@ -4,12 +4,14 @@
 """
 
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from rollyard.base.escapes import spell_out
 from rollyard.base.home import ensure_home, home
 from rollyard.base.locks import lock, try_lock
 from rollyard.errors import Conflict
@@ -139,7 +141,19 @@ class SearchFolder:
         append_line(self._trials_file, asdict(trial))
         if output:
             (self.path / "output").mkdir(exist_ok=True)
-            (self.path / "output" / f"{trial.number}.txt").write_text(output, encoding="utf-8")
+            (self.path / "output" / f"{trial.number}.txt").write_text(spell_out(output), encoding="utf-8")
+
+    def delete(self) -> None:
+        """Delete the search's folder, unless the search is running."""
+        with lock(self.path.parent):  # no search starts or resumes meanwhile
+            if not self.path.exists():
+                return
+            free_lock = try_lock(self.path / "lock", shared=True)
+            if not free_lock:
+                raise Conflict(f"search {self.id} is running: stop its `rollyard tune` first")
+            with free_lock:
+                (self.path / "search.json").unlink()  # first, so that half a search is never listed or resumed
+                shutil.rmtree(self.path)
 
     def _read_fields(self) -> dict[str, Any]:
         return read_json(self.path / "search.json")

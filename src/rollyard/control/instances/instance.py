@@ -4,6 +4,7 @@ The program inside the sandbox is in `main.py`.
 """
 
 import asyncio
+import io
 import json
 import logging
 import subprocess
@@ -26,6 +27,7 @@ from rollyard.control.instances.resource_monitor import ResourceMonitor
 from rollyard.env.folder import Manifest
 from rollyard.env.sandbox.broker import Broker
 from rollyard.errors import InputError, NotFound, RollyardError, Unavailable, one_line
+from rollyard.protocols.openenv.frames import MAX_FRAME_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ _SHUTDOWN_GRACE_SECONDS = 5
 _MAX_SANDBOXES = 1024
 _MAX_LINES_LOGGED = 10_000
 _MAX_LINES_IN_ERROR = 30
-_MAX_LINE_READ_BYTES = 1 << 16
+_MAX_READ_CHARACTERS = 1 << 16
 _MAX_LINE_CHARACTERS = 2000
 _KILLED_STATUS = 137
 """128 + SIGKILL: how a sandbox reports that its program was killed."""
@@ -90,7 +92,7 @@ class Instance:
         """Wait until the instance is ready, and open a channel to a new session. Raises if it cannot start."""
         await asyncio.wrap_future(self._ready)
         assert self._multiplexer
-        return self._multiplexer.open()
+        return self._multiplexer.open(MAX_FRAME_BYTES)
 
     def stop(self) -> None:
         """Tell the instance to stop, without waiting for it."""
@@ -157,12 +159,12 @@ class Instance:
         return f"ended with status {process.returncode}{hint}"
 
     def _prepare(self, stack: ExitStack) -> isolation.Command:
-        """Lock the version's files and register any container until `stack` closes. Returns the command to run."""
+        """Lock the version's files and venvs, and register any container, until `stack` closes. Returns the command."""
         spec = self.spec
         if not spec.folder.is_dir():
             raise NotFound(f"{spec.label} has been deleted")
         stack.enter_context(lock(spec.folder, shared=True))  # so that a delete leaves the files until the instance ends
-        command = isolation.build_command(spec.manifest, spec.pins, spec.folder)
+        command = isolation.build_command(spec.manifest, spec.pins, spec.folder, stack)
         if command.container:
             stack.enter_context(self._registry.track_container(*command.container))
         return command
@@ -217,10 +219,9 @@ class Instance:
 
     def _read_output(self, stream: IO[bytes]) -> None:
         """Log what the instance prints, with secrets redacted, and keep the last lines for error messages."""
-        with stream:
-            lines = iter(lambda: stream.readline(_MAX_LINE_READ_BYTES), b"")
-            for number, line in enumerate(lines):
-                text = self.redactor.redact_text(line.decode(errors="replace"))
-                self._recent_output.append(text.rstrip()[:_MAX_LINE_CHARACTERS])
+        with io.TextIOWrapper(stream, encoding="utf-8", errors="replace", newline="\n") as text:
+            lines = iter(lambda: text.readline(_MAX_READ_CHARACTERS), "")
+            for number, line in enumerate(self.redactor.redact_lines(lines)):
+                self._recent_output.append(line.rstrip()[:_MAX_LINE_CHARACTERS])
                 if number < _MAX_LINES_LOGGED:
                     log.debug("%s: %s", self.spec.label, self._recent_output[-1])

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import rollyard
 from rollyard.base.home import home
 from rollyard.control.instances import packages
-from rollyard.control.instances.packages import SHARED_MOUNT, SOURCE_MOUNT, VENV_MOUNT, Python
+from rollyard.control.instances.packages import SOURCE_MOUNT, VENV_MOUNT, Python
 from rollyard.env.folder import Manifest
 from rollyard.env.sandbox import bubblewrap, container
 from rollyard.env.sandbox.bubblewrap import NOBODY
@@ -83,16 +84,15 @@ def choose_runtime(manifest: Manifest) -> Runtime:
     raise CannotStart(f"a deployed version runs only in a sandbox, and {needs}.{''.join(problems)}")
 
 
-def build_command(manifest: Manifest, pins: Sequence[str], folder: Path) -> Command:
-    """Build the command that starts an instance of the version in `folder`, first installing its packages if needed."""
+def build_command(manifest: Manifest, pins: Sequence[str], folder: Path, stack: ExitStack) -> Command:
+    """Build the command that starts an instance of the version in `folder`.
+
+    Its packages are installed if need be, and are kept until `stack` closes.
+    """
     python, engine, image = choose_runtime(manifest)
-    version_requirements = [*packages.requirements(packages.CORE), *manifest.dependencies, *pins]
-    mounts = {
-        packages.ensure_venv(version_requirements, python): VENV_MOUNT,
-        packages.ensure_venv(packages.requirements(packages.TOOLS), python): SHARED_MOUNT,
-        Path(rollyard.__file__).parent: f"{SOURCE_MOUNT}/rollyard",
-        folder: FOLDER,
-    }
+    requirements = packages.venv_requirements(manifest.dependencies, pins)
+    mounts = {packages.hold_venv(wanted, python, stack): target for target, wanted in requirements.items()}
+    mounts |= {Path(rollyard.__file__).parent: f"{SOURCE_MOUNT}/rollyard", folder: FOLDER}
     python_arguments = ["-X", "utf8", "-P", "-S", "-c", _BOOT_PROGRAM, f"{VENV_MOUNT}/{python.site_packages}"]
     if engine and image:
         return _container_command(manifest, engine, image, mounts, python_arguments)

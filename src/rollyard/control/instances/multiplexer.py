@@ -23,16 +23,22 @@ _OPEN = -1
 _CLOSE = -2
 _MAX_UNREAD_MESSAGES = 8
 _CLOSE_TIMEOUT_SECONDS = 20
+_SKIP_BYTES = 1 << 20
+
+
+class MessageTooLarge(ConnectionError):
+    """The other side sent a message over the channel's limit. It was skipped, so the other channels go on."""
 
 
 class Channel:
     """One channel of a `Multiplexer`. It implements the sandboxes' `Link` protocol, and can also be read with await."""
 
-    def __init__(self, multiplexer: "Multiplexer", number: int) -> None:
+    def __init__(self, multiplexer: "Multiplexer", number: int, max_message_bytes: int = MAX_MESSAGE_BYTES) -> None:
         self._multiplexer = multiplexer
         self._number = number
+        self._max_message_bytes = max_message_bytes
         self._lock = threading.Lock()
-        self._unread: deque[bytes] = deque()
+        self._unread: deque[bytes | MessageTooLarge] = deque()
         self._pending_read: Future[bytes] | None = None
         self._sent_close = False
         self.ended: Future[None] = Future()
@@ -50,7 +56,7 @@ class Channel:
         future.set_running_or_notify_cancel()
         with self._lock:
             if self._unread:
-                future.set_result(self._unread.popleft())
+                _resolve(future, self._unread.popleft())
             elif self.ended.done():
                 future.set_exception(ConnectionError("the channel is closed"))
             else:
@@ -76,7 +82,7 @@ class Channel:
         with suppress(TimeoutError):
             self.ended.result(_CLOSE_TIMEOUT_SECONDS)
 
-    def _deliver(self, message: bytes | None) -> None:
+    def _deliver(self, message: bytes | MessageTooLarge | None) -> None:
         """Pass a message to the waiting reader, or queue it. None means that the other side has closed."""
         with self._lock:
             pending_read = self._pending_read
@@ -89,9 +95,28 @@ class Channel:
             if message is None:
                 pending_read.set_exception(ConnectionError("the channel is closed"))
             else:
-                pending_read.set_result(message)
+                _resolve(pending_read, message)
         if len(self._unread) > _MAX_UNREAD_MESSAGES:
             raise ConnectionError("the other side sent too many unrequested messages")
+
+
+def _resolve(read: Future[bytes], message: bytes | MessageTooLarge) -> None:
+    if isinstance(message, MessageTooLarge):
+        read.set_exception(message)
+    else:
+        read.set_result(message)
+
+
+def _read_message(incoming: IO[bytes], length: int, max_bytes: int) -> bytes | MessageTooLarge:
+    """Read a message or, if it is too large, skip it without holding it in memory."""
+    if length > max_bytes:
+        for skipped in range(0, length, _SKIP_BYTES):
+            incoming.read(min(_SKIP_BYTES, length - skipped))
+        return MessageTooLarge(f"a message of {length / (1 << 20):.1f} MiB, and the limit is {max_bytes >> 20} MiB")
+    message = incoming.read(length)
+    if len(message) != length:
+        raise ConnectionError("the input ended inside a message")
+    return message
 
 
 class Multiplexer:
@@ -116,10 +141,10 @@ class Multiplexer:
         threading.Thread(target=self._send_all, args=[outgoing], daemon=True).start()
         threading.Thread(target=self._receive_all, args=[incoming], daemon=True).start()
 
-    def open(self) -> Channel:
-        """Open a new channel. If the connection has ended, the channel is already closed."""
+    def open(self, max_message_bytes: int = MAX_MESSAGE_BYTES) -> Channel:
+        """Open a channel that receives messages up to a size. If the connection has ended, it is already closed."""
         with self._lock:
-            channel = Channel(self, next(self._channel_numbers))
+            channel = Channel(self, next(self._channel_numbers), max_message_bytes)
             if self.ended.is_set():
                 channel._deliver(None)
             else:
@@ -152,11 +177,9 @@ class Multiplexer:
                         self._accept(self._channels[number])
                     elif length == _CLOSE:
                         self._channels.pop(number)._deliver(None)
-                    elif 0 <= length <= MAX_MESSAGE_BYTES:
-                        message = incoming.read(length)
-                        if len(message) != length:
-                            break
-                        self._channels[number]._deliver(message)
+                    elif length >= 0:
+                        channel = self._channels[number]
+                        channel._deliver(_read_message(incoming, length, channel._max_message_bytes))
                     else:
                         break
         finally:

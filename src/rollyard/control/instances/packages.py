@@ -12,7 +12,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from importlib.metadata import requires
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from rollyard.base.home import home
-from rollyard.base.locks import lock
+from rollyard.base.locks import lock, try_lock
 from rollyard.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -75,16 +76,48 @@ def resolve(dependencies: Sequence[str], python: Python) -> list[str]:
     return [pin for pin in pins if _package_name(pin) not in (*CORE, "pydantic-core")]
 
 
-def ensure_venv(wanted: Sequence[str], python: Python) -> Path:
-    """The folder of a cached venv that has the `wanted` requirements. It is built on first use."""
+def venv_requirements(dependencies: Sequence[str], pins: Sequence[str]) -> dict[str, list[str]]:
+    """The requirements of the two venvs of a version's instance, by where each is mounted."""
+    return {VENV_MOUNT: [*requirements(CORE), *dependencies, *pins], SHARED_MOUNT: requirements(TOOLS)}
+
+
+def venv_folder(wanted: Sequence[str], python: Python) -> Path:
+    """Where the venv that has the `wanted` requirements is cached, once it is built."""
     key = repr((_CACHE_FORMAT, sorted(wanted), python, None if python.platform else INTERPRETER))
-    folder = home() / "cache" / "venvs" / hashlib.sha256(key.encode()).hexdigest()[:24]
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with lock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                _build_venv(folder, wanted, python)
+    return _cache() / hashlib.sha256(key.encode()).hexdigest()[:24]
+
+
+def hold_venv(wanted: Sequence[str], python: Python, stack: ExitStack) -> Path:
+    """The folder of a cached venv, which is built on first use, and cannot be removed until `stack` closes.
+
+    Its `.lock` file guards building and removing it. Those who use it share a lock on the folder itself.
+    """
+    folder = venv_folder(wanted, python)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with lock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            _build_venv(folder, wanted, python)
+        stack.enter_context(lock(folder, shared=True))
     return folder
+
+
+def remove_venvs(*, keep: Collection[Path]) -> int:
+    """Remove the other cached venvs, unless they are in use, and any half-built ones. Returns how many venvs went."""
+    removed = 0
+    for folder in {path.with_suffix("") for path in _cache().glob("*") if path.is_dir()}:
+        if guard := try_lock(folder.with_suffix(".lock")):
+            with guard:
+                partial = folder.with_suffix(".partial")
+                shutil.rmtree(partial, ignore_errors=True)
+                if folder not in keep and folder.is_dir() and (unused := try_lock(folder)):
+                    with unused:
+                        shutil.rmtree(folder.rename(partial))  # renamed, so that half a venv is never taken for one
+                    removed += 1
+    return removed
+
+
+def _cache() -> Path:
+    return home() / "cache" / "venvs"
 
 
 def _build_venv(folder: Path, wanted: Sequence[str], python: Python) -> None:

@@ -16,7 +16,7 @@ from rollyard.base.home import home
 from rollyard.control.instances.fairness import FairSlots
 from rollyard.control.instances.instance import Instance, InstanceSpec
 from rollyard.control.instances.lease_registry import LeaseInfo, LeaseRegistry, scan_pools
-from rollyard.control.instances.multiplexer import Channel
+from rollyard.control.instances.multiplexer import Channel, MessageTooLarge
 from rollyard.errors import Conflict, NotFound, RollyardError, Unavailable
 from rollyard.store.files import now
 
@@ -142,6 +142,8 @@ class InstancePool:
             response = await lease.channel.receive_async()
         except BaseException as error:
             self.release(id)
+            if isinstance(error, MessageTooLarge):
+                raise Unavailable(f"{lease.spec.label} sent {error}") from None
             if not isinstance(error, ConnectionError):
                 raise
             reason = "it was released" if lease.instance.is_usable else await lease.instance.wait_for_exit()
