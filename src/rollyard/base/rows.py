@@ -3,16 +3,20 @@
 import csv
 import gzip
 import json
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
+from rollyard.base.csv_layout import find_layout, names_a_column
 from rollyard.base.textfiles import ENCODING, read_all, reading
 from rollyard.errors import InputError, TooLarge
+
+log = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[str, Any]]
 """Pairs of a row's location in its file, such as "line 7", and the row."""
@@ -21,16 +25,6 @@ MAX_FILE_CHARACTERS = 256 << 20
 """The max characters of a file that has to be read into memory at once."""
 _MAX_ROW_CHARACTERS = 16 << 20
 _MAX_DEPTH = 100
-_DELIMITERS = ",;\t|"
-_ROWS_TO_FIND_HEADER = 50
-
-
-class _CsvLayout(NamedTuple):
-    """How a CSV or TSV file is written."""
-
-    delimiter: str = ","
-    rows_above_header: int = 0
-    space_after_delimiter: bool = False
 
 
 def read_rows(path: Path, *columns: str) -> Rows:
@@ -124,21 +118,25 @@ def _read_json(file: IO[str], path: Path) -> Rows:
 def _read_csv(file: IO[str], path: Path, columns: Collection[str]) -> Rows:
     """Read a CSV or TSV file, skipping blank rows and repeats of the header. Values stay text: 007 stays 007."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_ROW_CHARACTERS))
-    delimiter, rows_above_header, space_after_delimiter = _detect_layout(file, path, columns)
+    delimiter, rows_above_header, space_after_delimiter = find_layout(partial(_lines, file, path), path, columns)
     lines = _lines(file, path)
     for _ in islice(csv.reader(lines, delimiter=delimiter), rows_above_header):
         pass
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=space_after_delimiter)
     header: list[str] = []
+    repeats: list[str] = []
+    unnamed: list[str] = []
     next_line = rows_above_header + 1
     try:
         for cells in reader:
             where = f"line {next_line}"
             next_line = rows_above_header + reader.line_num + 1
             stripped = [cell.strip() for cell in cells]
-            if not any(stripped) or stripped == header:
+            if not any(stripped):
                 continue
-            if not header:
+            if stripped == header:
+                repeats.append(where)
+            elif not header:
                 header = stripped
                 _check_unique_names(header, f"{path} {where}")
             elif any(stripped[len(header) :]) or any(header[len(cells) :]):  # extra values, or missing ones
@@ -147,48 +145,26 @@ def _read_csv(file: IO[str], path: Path, columns: Collection[str]) -> Rows:
                     f"a value that holds {delimiter!r} must be in double quotes"
                 )
             else:
+                # A first column with no name is an index, as pandas writes it.
+                if any(value and not name for name, value in zip(header[1:], stripped[1:], strict=False)):
+                    unnamed.append(where)
                 yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         raise InputError(
             f"{path} line {next_line}: the quotes do not match ({error}); quote the whole value, doubling any in it"
         ) from None
+    if unnamed and not names_a_column(header, columns):  # then the wrong row may have been taken for the header
+        raise InputError(f"{path} {unnamed[0]}: a value's column has no name; put one row of column names first")
+    if unnamed:
+        log.warning("%s: values in a column that has no name are skipped, from %s", path, unnamed[0])
+    if repeats:
+        log.warning("%s: %d row(s) that repeat the header are skipped, from %s", path, len(repeats), repeats[0])
 
 
 def _check_unique_names(header: list[str], where: str) -> None:
     for name, count in Counter(map(str.casefold, header)).items():
         if name and count > 1:
             raise InputError(f'{where}: two columns are named "{name}"')
-
-
-def _detect_layout(file: IO[str], path: Path, columns: Collection[str]) -> _CsvLayout:
-    """Find a CSV file's delimiter and header from its first rows.
-
-    The delimiter that gives the best header wins. On a tie, the one that gives the most rows as wide as its header.
-    """
-    scores = {}
-    for delimiter in _DELIMITERS:
-        rows: list[list[str]] = []
-        with suppress(csv.Error):  # under the wrong delimiter, a quote may run on past the limit
-            rows += islice(csv.reader(_lines(file, path), delimiter=delimiter), _ROWS_TO_FIND_HEADER)
-        if not rows:
-            continue
-        header_scores = [_header_score(row, columns) for row in rows]
-        header_index = header_scores.index(max(header_scores))
-        header = rows[header_index]
-        rows_as_wide = sum(len(row) == len(header) for row in rows)
-        is_spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-        scores[_CsvLayout(delimiter, header_index, is_spaced)] = (header_scores[header_index], rows_as_wide)
-    return max(scores, key=lambda layout: scores[layout], default=_CsvLayout())
-
-
-def _header_score(row: list[str], columns: Collection[str]) -> int:
-    """How much a row looks like the header, from 0 for a blank row to 3 for one that names an expected column."""
-    names = [cell.strip().casefold() for cell in row if cell.strip()]
-    if any(name in columns for name in names):
-        return 3
-    if len(names) > 1:
-        return 2
-    return 1 if names else 0  # a single value may be a title
 
 
 def _read_parquet(file: IO[Any], path: Path) -> Rows:

@@ -84,7 +84,7 @@ def _is_hidden(path: Path) -> bool:
 def _read_passages(corpus: Path, file: Path) -> Iterator[str]:
     """A file's passages: one per row, or a document split into chunks, between paragraphs where possible."""
     if file.suffix.lower() not in _DOCUMENT_SUFFIXES:
-        yield from (passage(row, f"{file} {where}") for where, row in read_rows(file))
+        yield from (passage(row, f"{file} {where}") for where, row in read_rows(file, "text", "contents"))
         return
     chunks: list[list[str]] = []
     for paragraph in re.split(r"\n\s*\n", read_text(file, MAX_FILE_CHARACTERS)):
