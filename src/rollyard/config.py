@@ -19,7 +19,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rollyard.base.path_options import absolute, with_absolute_paths
 from rollyard.base.textfiles import read_toml
-from rollyard.base.validation import Count, Seconds, StrictModel, StringList, validate
+from rollyard.base.validation import Count, Seconds, StrictModel, StringList, not_blank, validate
 from rollyard.errors import InputError
 from rollyard.records import Method
 
@@ -57,6 +57,8 @@ class EnvRef(StrictModel):
     """This environment's share of the training groups, relative to the other environments' weights."""
     args: dict[str, Any] = {}
     """Keyword arguments, if the environment's entry is a function. Names ending in _file or _dir are paths (for a deployed version, inside it)."""
+
+    _not_blank = field_validator("id", mode="before")(not_blank)
 
 
 class Sampling(StrictModel):
@@ -130,6 +132,8 @@ class Evaluation(StrictModel):
     base_model: bool = True
     """Evaluate the starting weights (those of start_from, if it is set) before the first step, as a baseline."""
 
+    _not_blank = field_validator("env", mode="before")(not_blank)
+
 
 class Checkpointing(StrictModel):
     """The [checkpoints] table: how often to save checkpoints, and which weights to start from."""
@@ -168,6 +172,8 @@ class Sft(StrictModel):
     """Rows per step."""
     held_out_rows: Annotated[int, Field(ge=0)] | None = None
     """Rows held out to measure the validation loss. Default: 5%, up to 200, or none if the run has an environment."""
+
+    _not_blank = field_validator("data", mode="before")(not_blank)
 
 
 class Wandb(StrictModel):
@@ -233,6 +239,8 @@ class RolloutSettings(StrictModel):
     timeouts: Timeouts = Timeouts.model_construct()
     """Timeouts for environments, samplers and clusters that hang."""
 
+    _not_blank = field_validator("model", "system_prompt_file", mode="before")(not_blank)
+
 
 class Settings(RolloutSettings):
     """All the settings of a training run."""
@@ -292,6 +300,8 @@ class Settings(RolloutSettings):
     cluster: Cluster = Cluster.model_construct()
     """Distributed training with Ray, on several GPUs or machines."""
 
+    _targets_not_blank = field_validator("lora_targets")(not_blank)
+
     @field_validator("name")
     @classmethod
     def _check_run_name(cls, name: str | None) -> str | None:
@@ -348,6 +358,22 @@ class Settings(RolloutSettings):
             raise InputError('[cluster] needs an address: "local" starts a Ray on this machine')
         if (self.cluster.address or "").startswith("ray://"):
             raise InputError('cluster.address: Ray Client is not supported; train on one of its nodes, with "auto"')
+
+    def warnings(self) -> list[str]:
+        """What is valid in these settings, but probably a mistake."""
+        warnings = []
+        if self.learning_rate > 1:
+            warnings.append(
+                f"learning_rate = {self.learning_rate:g} is above 1, and will probably wreck the model. "
+                "Usual values are from 1e-6 to 1e-3"
+            )
+        # An empty value is the only way for a flag to undo a file's, but it is also what an unset shell variable gives.
+        if self.checkpoints.start_from == "":
+            warnings.append("checkpoints.start_from is empty, so the run starts from the model's own weights")
+        wandb = self.wandb.model_dump().values()
+        if "" in wandb and not any(wandb):
+            warnings.append("The keys of [wandb] are empty, so the run is not tracked")
+        return warnings
 
     def as_values(self) -> dict[str, Any]:
         """The settings as JSON values, defaults included.

@@ -176,3 +176,8 @@ def test_any_damage_unpacks_inside_or_is_refused(tmp_path_factory, changes, byte
     if not changes:
         data = data[: len(data) - bytes_to_cut]
     assert_unpacks_safely(bytes(data), tmp_path_factory.getbasetemp())
+
+
+def test_a_file_can_be_replaced_by_an_empty_one(tmp_path):
+    (tmp_path / "notes.txt").write_text("private")
+    assert zipfile.ZipFile(io.BytesIO(bundles.pack(tmp_path, {"notes.txt": ""}))).read("notes.txt") == b""

@@ -10,11 +10,11 @@ from typing import Any
 
 
 def path_options(options: Mapping[str, Any]) -> dict[str, Path]:
-    """The options that are paths."""
+    """The options that are paths. An empty one is not, or it would come to mean the folder that it is relative to."""
     return {
         key: Path(value)
         for key, value in options.items()
-        if isinstance(value, str | Path) and (key == "corpus" or key.endswith(("_file", "_dir")))
+        if isinstance(value, str | Path) and value != "" and (key == "corpus" or key.endswith(("_file", "_dir")))
     }
 
 

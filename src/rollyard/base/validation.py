@@ -13,6 +13,14 @@ StringList = Annotated[list[str], BeforeValidator(lambda value: [value] if isins
 """A list of strings. A single string is accepted as a list of one."""
 
 
+def not_blank(value: Any) -> Any:
+    """A field validator that refuses blank text, alone or in a list. As a path, that would mean the current folder."""
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, str) and not item.strip() for item in items):
+        raise ValueError("cannot be empty")
+    return value
+
+
 class StrictModel(BaseModel):
     """A frozen model that rejects unknown keys, usually for one table of a TOML file.
 

@@ -52,7 +52,7 @@ def overrides_from_flags(flags: StrictModel | None, model: str | None = None) ->
         overrides["sampling"]["template"] = _parse_as_toml(template)
     if tools := overrides.get("tools"):
         overrides["tools"] = {name: _parse_as_toml(options) for name, options in tools.items()}
-    if model:
+    if model is not None:
         overrides["model"] = model
     return overrides
 

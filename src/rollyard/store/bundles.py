@@ -84,7 +84,7 @@ def _zip(folder: Path, files: Iterator[Path], replaced: Mapping[str, str]) -> by
                 _check_limits(files=count, unpacked_bytes=unpacked_bytes, packed_bytes=buffer.tell())
                 entry = zipfile.ZipInfo(name)
                 entry.external_attr = _normalized_mode(file.stat().st_mode) << 16
-                content = replaced.get(name) or file.read_bytes()
+                content = replaced[name] if name in replaced else file.read_bytes()
                 bundle.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
     _check_limits(packed_bytes=buffer.tell())
     return buffer.getvalue()

@@ -64,6 +64,8 @@ class SearchEnv(gymnasium.Env[Any, Any]):
     """
 
     def __init__(self, tune_file: str | os.PathLike[str], trials: int | None = None) -> None:
+        if trials is not None and trials < 1:
+            raise InputError("trials must be above 0")
         plan = read_plan(Path(tune_file))
         self._runner = _shared_runner(plan.path, plan.digest())
         self._space = plan.space

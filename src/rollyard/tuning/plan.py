@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from rollyard.base.textfiles import read_toml, reading
-from rollyard.base.validation import Seconds, StrictModel, StringList, validate
+from rollyard.base.validation import Seconds, StrictModel, StringList, not_blank, validate
 from rollyard.config import FailureRule, RewardRules
 from rollyard.errors import InputError, suggest
 from rollyard.tuning.space import Space, read_space
@@ -59,6 +59,8 @@ class TuneFile(StrictModel, coerce_numbers_to_str=True):
     rewards: TuneRewards = TuneRewards.model_construct()
     observations: TuneObservations = TuneObservations.model_construct()
     cluster: TuneCluster = TuneCluster.model_construct()
+
+    _not_blank = field_validator("train", "metrics", "reward", "constraints", "agent", mode="before")(not_blank)
 
     @field_validator("command", mode="before")
     @classmethod
@@ -127,7 +129,7 @@ def read_plan(path: Path) -> Plan:
     file = validate(TuneFile, read_toml(path), path)
     try:
         _check_consistency(file)
-        return Plan(path, file, dict(read_space(file.space)))
+        return Plan(path, file, read_space(file.space))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import Field, StrictFloat, StrictInt, model_validator
@@ -43,9 +44,15 @@ class Range(StrictModel):
         return math.floor(steps + 1e-9) + 1  # the division may fall just short of a whole number
 
     def nth(self, index: int) -> float:
-        """The value that is `index` steps above `low`, rounded so that 3 * 0.1 gives 0.3."""
-        value = self.low + index * (self.step or 1)
-        return value if self.is_integer else float(f"{value:.12g}")
+        """The value that is `index` steps above `low`, computed in decimal so that 3 * 0.1 gives 0.3."""
+        value = Decimal(str(self.low)) + index * Decimal(str(self.step or 1))
+        return int(value) if self.is_integer else float(f"{value:.12g}")
+
+    def canonical(self, value: float) -> float:
+        """The one spelling of a value that is in the range: of floats, 0, 0.0 and -0.0 are one point."""
+        if self.step:
+            return self.nth(round((value - self.low) / self.step))
+        return value if self.is_integer else value + 0.0
 
     def at(self, fraction: float) -> float:
         """The value at a fraction, from 0 to 1, of the way from `low` to `high`."""
@@ -63,10 +70,7 @@ class Range(StrictModel):
         allowed_types = (int,) if self.is_integer else (int, float)
         if type(value) not in allowed_types or not self.low <= value <= self.high:
             return False
-        if not self.step:
-            return True
-        nearest = self.nth(round((value - self.low) / self.step))
-        return math.isclose(value, nearest, abs_tol=1e-12)
+        return math.isclose(value, self.canonical(value), abs_tol=1e-12)
 
 
 Dimension: TypeAlias = Sequence[Any] | Range
@@ -74,7 +78,17 @@ Dimension: TypeAlias = Sequence[Any] | Range
 Space: TypeAlias = Mapping[str, Dimension]
 
 
-def read_space(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Dimension]]:
+def read_space(table: Mapping[str, Any]) -> Space:
+    """Parse a `[space]` table."""
+    space = {}
+    for name, dimension in _read_dimensions(table):
+        if name in space:
+            raise InputError(f"space.{name} is given twice")
+        space[name] = dimension
+    return space
+
+
+def _read_dimensions(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Dimension]]:
     """Yield the name and the dimension of each parameter in a `[space]` table.
 
     TOML reads a dotted name as nested tables, so those are flattened again. A single value is a list of one.
@@ -85,10 +99,12 @@ def read_space(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield name, _distinct_values(name, entry)
         elif not isinstance(entry, dict):
             yield name, _distinct_values(name, [entry])
+        elif not entry:
+            raise InputError(f"space.{name} has no values")
         elif _is_range(entry):
             yield name, validate(Range, entry, f"space.{name}")
         else:
-            yield from read_space(entry, f"{name}.")
+            yield from _read_dimensions(entry, f"{name}.")
 
 
 def _distinct_values(name: str, values: list[Any]) -> list[Any]:
@@ -144,7 +160,7 @@ def canonical_params(space: Space, params: Params) -> Params:
 def _canonical_value(dimension: Dimension, value: Any) -> Any:
     """The listed value that equals this one. Among several, such as 1 and true, one of the same type is preferred."""
     if isinstance(dimension, Range):
-        return value
+        return dimension.canonical(value)
     equal = [listed for listed in dimension if listed == value]
     same_type = [listed for listed in equal if type(listed) is type(value)]
     return same_type[0] if same_type else equal[0]
