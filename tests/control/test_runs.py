@@ -315,8 +315,8 @@ def groups_of(*rewards_by_task):
 
 
 def test_the_interval_counts_tasks_and_not_episodes():
-    values = [0, 1, 1, 0, 1, 1, 1, 0, 1, 1]
-    half_width = 2.262 * math.sqrt(0.7 * 0.3 / 9)  # Student's t for 9 degrees of freedom
+    values = [0, 1, 1, 0, 1, 1, 1, 0, 1, 1] * 2
+    half_width = 2.093 * math.sqrt(0.7 * 0.3 / 19)  # Student's t for 19 degrees of freedom
     expected = pytest.approx((0.7 - half_width, 0.7 + half_width), abs=1e-3)
     single_episodes = [[value] for value in values]
     assert interval(groups_of(*single_episodes)) == expected

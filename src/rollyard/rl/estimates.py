@@ -8,24 +8,53 @@ from statistics import NormalDist, fmean
 from rollyard.records import Group, Missing
 
 _MIN_TASKS_FOR_INTERVAL = 4
+_MIN_PASSES_AND_FAILS = 5
+"""The textbook condition for a normal approximation to a proportion: so many tasks' worth of each result."""
+_ROUNDING = 1e-12
 
 
 def interval(groups: Sequence[Group]) -> tuple[float, float] | None:
     """The 95% confidence interval of the mean reward per episode, or None if there are too few tasks.
 
-    The episodes of one task are correlated, so the standard error is clustered by task.
+    It is Student's, unless the sample says too little of the variance: when the tasks all score the same, or nearly all
+    pass, or nearly all fail. Then it is Agresti and Coull's, which takes each task for one pass or fail. That is the
+    largest variance that bounded rewards can have.
     """
     rewards_by_task = [group.rewards for group in groups if group.rewards]
     task_count = len(rewards_by_task)
     if task_count < _MIN_TASKS_FOR_INTERVAL:
         return None
-    episode_count = sum(len(rewards) for rewards in rewards_by_task)
-    mean = math.fsum(math.fsum(rewards) for rewards in rewards_by_task) / episode_count
-    residuals = [math.fsum(rewards) - mean * len(rewards) for rewards in rewards_by_task]
-    degrees_of_freedom = task_count - 1
-    standard_error = math.hypot(*residuals) * math.sqrt(task_count / degrees_of_freedom) / episode_count
-    half_width = _t_quantile(0.975, degrees_of_freedom) * standard_error
+    rewards = [reward for task_rewards in rewards_by_task for reward in task_rewards]
+    mean = fmean(rewards)
+    half_width = _t_quantile(0.975, task_count - 1) * _standard_error(rewards_by_task, mean)
+
+    worst = min(0.0, *rewards)
+    best = max(1.0, *rewards)
+    is_binary = set(rewards) <= {0, 1}
+    is_lopsided = is_binary and task_count * min(mean, 1 - mean) < _MIN_PASSES_AND_FAILS - _ROUNDING
+    if is_lopsided or half_width <= _ROUNDING * (best - worst):
+        low, high = _agresti_coull((mean - worst) / (best - worst), task_count)
+        return worst + low * (best - worst), worst + high * (best - worst)
+    if is_binary:
+        return max(0.0, mean - half_width), min(1.0, mean + half_width)
     return mean - half_width, mean + half_width
+
+
+def _standard_error(rewards_by_task: Sequence[Sequence[float]], mean: float) -> float:
+    """The standard error of the mean. The episodes of one task are correlated, so it is clustered by task."""
+    task_count = len(rewards_by_task)
+    episode_count = sum(len(rewards) for rewards in rewards_by_task)
+    residuals = [math.fsum(rewards) - mean * len(rewards) for rewards in rewards_by_task]
+    return math.hypot(*residuals) * math.sqrt(task_count / (task_count - 1)) / episode_count
+
+
+def _agresti_coull(proportion: float, count: int) -> tuple[float, float]:
+    """The 95% interval of a proportion of `count` trials, by Agresti and Coull (1998)."""
+    z = NormalDist().inv_cdf(0.975)
+    adjusted_count = count + z**2
+    centre = (proportion * count + z**2 / 2) / adjusted_count
+    half_width = z * math.sqrt(centre * (1 - centre) / adjusted_count)
+    return max(0.0, centre - half_width), min(1.0, centre + half_width)
 
 
 def _t_quantile(probability: float, degrees_of_freedom: int) -> float:
