@@ -112,3 +112,8 @@ async def fetch_model(model: str, coordinator: Actor, stack: AsyncExitStack, *, 
                     break
                 file.write(chunk)
     return str(copy) if any(copy.iterdir()) else None
+
+
+async def fetch_start_tokenizer(coordinator: Actor, stack: AsyncExitStack) -> Path:
+    """Copy the tokenizer of the weights that the run starts from into a folder. It is empty if there is none."""
+    return await threaded(write_files)(await coordinator.call("start_tokenizer_files"), temp_folder(stack))

@@ -11,8 +11,9 @@ from typing import Any
 from rollyard.control.operation import threaded
 from rollyard.env.tools.interface import SharingOptions
 from rollyard.jobs.ray.actors import Actor, ActorFactory
-from rollyard.jobs.ray.bundle import EnvironmentBundle
+from rollyard.jobs.ray.bundle import EnvironmentBundle, Files
 from rollyard.jobs.ray.tools import open_shared_tool
+from rollyard.store.adapters import tokenizer_files
 
 _CHUNK_BYTES = 64 << 20
 
@@ -26,6 +27,7 @@ class Coordinator:
         factory: ActorFactory,
         environments: EnvironmentBundle,
         model: str,
+        start: Path,
         tool_build_timeout: float,
     ) -> None:
         self._stack = stack
@@ -33,6 +35,7 @@ class Coordinator:
         self._environments = environments
         self._tool_build_timeout = tool_build_timeout
         self._model_folder = Path(model)
+        self._start = start
         self._tool_actors: dict[str, Actor] = {}
 
     async def tool_actor(self, registered_name: str, options: Mapping[str, Any], sharing: SharingOptions) -> Actor:
@@ -64,6 +67,11 @@ class Coordinator:
         with (self._model_folder / name).open("rb") as file:
             file.seek(offset)
             return file.read(_CHUNK_BYTES)
+
+    @threaded
+    def start_tokenizer_files(self) -> Files:
+        """The tokenizer's files, if any, among those of the weights that the run starts from."""
+        return {name: (self._start / name).read_bytes() for name in tokenizer_files(self._start)}
 
 
 async def open_coordinator(stack: AsyncExitStack, *args: Any) -> Coordinator:

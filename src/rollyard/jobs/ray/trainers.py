@@ -17,7 +17,7 @@ from rollyard.engine.learning.interface import AdamParameters, ForwardResult, Ob
 from rollyard.errors import RollyardError, TrainerLost
 from rollyard.jobs import assembly
 from rollyard.jobs.ray.actors import PING, Actor, ActorCrashed, ActorDied
-from rollyard.jobs.ray.bundle import Files, fetch_model, read_files, temp_folder, write_files
+from rollyard.jobs.ray.bundle import Files, fetch_model, fetch_start_tokenizer, read_files, temp_folder, write_files
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,15 @@ class TrainerRank:
     Batches and files arrive as object refs, so that the driver serialises them once for all the ranks.
     """
 
-    def __init__(self, stack: AsyncExitStack, settings: Settings, fetched_model: str | None, rank: int) -> None:
+    def __init__(
+        self, stack: AsyncExitStack, settings: Settings, fetched_model: str | None, rank: int, start: Path
+    ) -> None:
         from rollyard.engine.learning.process_group import ProcessGroup
 
         self._stack = stack
         self._settings = settings
         self._fetched_model = fetched_model
+        self._start = start
         self._process_group = ProcessGroup(rank, settings.cluster.trainers, is_sharded=settings.cluster.shard)
 
     async def host_rendezvous(self) -> tuple[str, int] | None:
@@ -53,7 +56,12 @@ class TrainerRank:
         settings = self._settings
         process_group = self._process_group
         loaded = await assembly.load(
-            settings, self._stack, trainable=True, to_shard=process_group.is_sharded, source=self._fetched_model
+            settings,
+            self._stack,
+            trainable=True,
+            to_shard=process_group.is_sharded,
+            source=self._fetched_model,
+            start=self._start,
         )
         if rendezvous:
             own_address = ray.util.get_node_ip_address()
@@ -100,7 +108,8 @@ class TrainerRank:
 async def open_trainer_rank(stack: AsyncExitStack, settings: Settings, coordinator: Actor, rank: int) -> TrainerRank:
     """A trainer actor's `ServiceFactory`. It fetches the model if this node lacks it, but leaves loading to `join`."""
     fetched_model = await fetch_model(settings.model, coordinator, stack)
-    return TrainerRank(stack, settings, fetched_model, rank)
+    start = await fetch_start_tokenizer(coordinator, stack)
+    return TrainerRank(stack, settings, fetched_model, rank, start)
 
 
 class RayLearner:

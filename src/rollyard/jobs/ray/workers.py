@@ -15,7 +15,13 @@ from rollyard.jobs import assembly
 from rollyard.jobs.loader import open_task_sets
 from rollyard.jobs.ray import tools
 from rollyard.jobs.ray.actors import Actor
-from rollyard.jobs.ray.bundle import EnvironmentBundle, fetch_model, relocate_settings, temp_folder
+from rollyard.jobs.ray.bundle import (
+    EnvironmentBundle,
+    fetch_model,
+    fetch_start_tokenizer,
+    relocate_settings,
+    temp_folder,
+)
 from rollyard.jobs.ray.samplers import PublishedWeights
 from rollyard.records import EpisodeRecord, InitialObservation, Sample, SampleRequest, TaskSet
 from rollyard.rl.rollout.episode import GroupSpec, LocalRolloutRunner
@@ -115,7 +121,8 @@ async def open_worker(
     )
 
     fetched_model = await fetch_model(settings.model, coordinator, stack, weights=False)
-    tokenizer_info = await assembly.read_tokenizer_info(fetched_model or settings.model)
+    start = await fetch_start_tokenizer(coordinator, stack)
+    tokenizer_info = await assembly.read_tokenizer_info(fetched_model or settings.model, start)
     latest = _LatestWeights(PublishedWeights())
     vllm = None if sampler_actors else assembly.vllm_sampler(settings, stack, is_publisher=False)
     samplers = [vllm] if vllm else [_SamplerProxy(actor, latest) for actor in sampler_actors]
