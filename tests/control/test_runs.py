@@ -112,7 +112,7 @@ def test_the_real_cli_against_a_real_server(server, cli, tmp_path, tiny_model):
     metrics = json_output(cli, "runs", "metrics", long_run)
     assert [row["step"] for row in metrics] == list(range(1, last_step + 1))
     assert "Whisper." in stdout_of(cli, "runs", "episodes", long_run, "--step", last_step, "--full")
-    flags = ["-c", folder / "train.toml", "--system-prompt-file", folder / "prompt.txt"]
+    flags = ["-c", folder / "train.toml"]
     report = json_output(cli, "eval", "default/letters", "-m", long_run, *flags)
     assert report["reward"] == show(long_run)["evals"][-1]["reward"]
     rollyard("runs", "export", long_run, tmp_path / "adapter")
