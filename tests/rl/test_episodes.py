@@ -1,5 +1,6 @@
 """The episode loop and the local session, under scripted policies."""
 
+import asyncio
 import sqlite3
 import threading
 import time
@@ -242,6 +243,7 @@ async def test_an_unavailable_environment_is_retried_and_then_dropped(failures, 
 @pytest.mark.parametrize("ending", ["done", "reset", "step", "nonsense", "limit", "cancel", "close"])
 async def test_a_world_closes_once_however_the_episode_ends(ending):
     events = []
+    loop = asyncio.get_running_loop()
 
     class World:
         def reset(self, episode):
@@ -251,7 +253,7 @@ async def test_a_world_closes_once_however_the_episode_ends(ending):
         async def step(self, reply):
             assert ending != "step"
             if ending == "cancel":
-                scope.cancel()
+                loop.call_soon_threadsafe(scope.cancel)
                 await anyio.sleep_forever()
             return "text" if ending == "nonsense" else Step("", done=ending != "limit")
 

@@ -131,6 +131,7 @@ def import_from(folder: Path) -> None:
     """
     _imported_folders.add(folder)
     own_names = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    own_names |= {file.parent.name for file in folder.glob("*/*.py")}  # packages that have no __init__.py
     origins = {(name.partition(".")[0], _root_of(name, module)) for name, module in list(sys.modules.items())}
     stale = {package for package, root in origins if root and _is_stale(package, root, own_names)}
     for name in list(sys.modules):

@@ -34,7 +34,8 @@ def minibatches(
     result = []
     for episodes in _split(groups, settings.updates_per_batch):
         tokens = sum(len(turn.sampled) for episode in episodes for turn in turn_tokens_of(episode))
-        with_gradient = [episode for episode in episodes if episode.turns and (episode.advantage or needs_every_episode)]
+        with_tokens = [episode for episode in episodes if episode.turns]
+        with_gradient = [episode for episode in with_tokens if episode.advantage or needs_every_episode]
         if with_gradient:
             objective = objective_for(settings, episodes=len(episodes), tokens=tokens, loss=loss)
             examples = [example_of(turn_tokens_of(episode), episode.advantage or 0) for episode in with_gradient]
