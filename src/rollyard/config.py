@@ -41,7 +41,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _FULL_FINE_TUNING_LEARNING_RATE = 1e-6
 """The default when every weight is trained. A rate that suits a LoRA adapter would wreck the whole model."""
 
-# GSPO's range is from Zheng et al. (2025). CISPO has no lower bound (MiniMax, 2025), and caps ratios at 5 like ScaleRL.
+# Each pair is how far the importance ratio may go below and above 1. GSPO's is from Zheng et al. (2025).
+# CISPO's allows ratios from 0 to 5: no lower bound (MiniMax, 2025), and the cap that ScaleRL uses.
 _DEFAULT_CLIP_RANGES = {"gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
 
 IN_MEMORY = "environment"

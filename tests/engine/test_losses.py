@@ -55,7 +55,7 @@ def perturb(model, stock):
     for ours, twin in zip(model.trained_parameters, twins, strict=True):
         ours.data += 0.03 * torch.randn_like(ours)
         twin.data.copy_(ours.data)
-    model.invalidate()
+    model.drop_caches()
 
 
 async def expected_gradient(learner, model, sampler, length, objective, advantage=reward):

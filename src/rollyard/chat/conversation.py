@@ -23,7 +23,7 @@ class _Prefix(NamedTuple):
 
 @dataclass(frozen=True)
 class _Branch:
-    """One path through the episode's token tree: a message history, and the ids known for it.
+    """One version of the episode's message history, and the token ids known for it.
 
     A branch is complete once the reply to its prompt has been read.
     """
@@ -59,7 +59,7 @@ class Conversation:
 
     Each turn renders the whole history. As far as that text agrees with earlier turns, their ids are reused, and only
     the rest is encoded. So where a template or an agent rewrites history, as Qwen3's template does when it removes
-    old reasoning, the context diverges from the earlier ones and starts a new branch of the token tree.
+    old reasoning, the context diverges from the earlier ones and starts a new version of the history.
     """
 
     def __init__(self, template: Template) -> None:

@@ -145,7 +145,7 @@ class Template:
     def begin_call(self, name: str | None) -> str:
         """The text that starts a tool call: up to the tool's name or, if `name` is given, up to its arguments."""
         call = write_call(self.call_format, "\0", {})  # NUL is a placeholder for the name; JSON writes it as \u0000
-        if not self.uses_prompted_tools:
+        if not self.uses_prompted_tools:  # Qwen's and Hermes' own templates put a newline after the tag
             call = call.replace(f"{CALL}{{", f"{CALL}\n{{")
         before_name, _, after_name = call.replace("\\u0000", "\0").partition("\0")
         if not name:
@@ -178,7 +178,7 @@ class Template:
         return ""
 
     def _renders_tools(self) -> bool:
-        """Whether the template renders tool schemas, and a tool's result that follows a reply given as raw text."""
+        """Whether the template renders tool schemas, and tool results after a reply whose calls are in `content`."""
         result = {"role": "tool", "tool_call_id": "call00001", "name": "probe", "content": "probe-result"}
         text = self._render_probe([_PROBE_USER, {"role": "assistant", "content": "reply"}, result], [_PROBE_TOOL])
         return "probe-description" in text and "probe-result" in text

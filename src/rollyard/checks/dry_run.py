@@ -77,7 +77,7 @@ async def dry_run(
     callback.phase("Computing its gradient")
     turns_by_episode = [turn_tokens_of(episode) for episode in episodes if episode.turns]
     # Every episode gets an advantage of 1, so that the step costs as much as a step can.
-    batch = [example_of(turns, 1) for turns in turns_by_episode]
+    batch = [example_of(turns, advantage=1) for turns in turns_by_episode]
     sampled_tokens = sum(len(turn.sampled) for turns in turns_by_episode for turn in turns)
     objective = objective_for(settings, episodes=len(batch), tokens=max(sampled_tokens, 1), loss=functions.get("loss"))
     result = await learner.forward_backward(batch, objective)

@@ -134,7 +134,7 @@ async def _local_components(
     sampler = assembly.local_sampler(loaded.model, settings)
     yield_to_sampler = sampler.yield_to_sampler if settings.max_staleness else None
     learner = assembly.local_learner(loaded, settings, yield_to_sampler=yield_to_sampler)
-    clear_cache = partial(loaded.model.worker.run, loaded.model.invalidate)
+    clear_cache = partial(loaded.model.worker.run, loaded.model.drop_caches)
     return replace(components_with(sampler, learner), clear_cache=clear_cache)
 
 

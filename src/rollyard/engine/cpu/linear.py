@@ -78,7 +78,7 @@ class Projection:
         return y.view(*x.shape[:-1], y.shape[-1])
 
     def adapter(self) -> FusedLora:
-        """The layers' LoRA matrices as one pair. While gradients are off, it is cached until `invalidate`.
+        """The layers' LoRA matrices as one pair. While gradients are off, it is cached until `drop_caches`.
 
         It is never merged into the weights, so no rounding error builds up in them, and they need no second copy.
         """
@@ -94,7 +94,7 @@ class Projection:
         self._cached_adapter = FusedLora(down.T.contiguous().T, up.T.contiguous().T)
         return self._cached_adapter
 
-    def invalidate(self) -> None:
+    def drop_caches(self) -> None:
         """Drop the cached adapter, because its weights have changed."""
         self._cached_adapter = None
 

@@ -108,7 +108,7 @@ class LocalLearner:
         worker = self._model.worker
         totals = _RankTotals()
         if not self._yield_to_sampler:
-            await worker.run(self._model.invalidate)
+            await worker.run(self._model.drop_caches)
         try:
             backward = partial(self._backward, objective, totals)
             await self._for_each_micro_batch(backward, batch, keep_examples_whole=needs_whole_examples(objective))
@@ -203,7 +203,8 @@ class LocalLearner:
                 raise RollyardError(
                     "the gradient is not finite, so it was not applied; lower learning_rate or the rewards' scale"
                 )
-            self._model.invalidate()  # first, as the optimiser may need the memory
+            # The step makes the sampler's KV cache stale. It goes first, as the optimiser may need its memory.
+            self._model.drop_caches()
             [group] = self._optimizer.param_groups
             group.update(lr=adam.learning_rate, betas=adam.betas, weight_decay=adam.weight_decay)
             self._optimizer.step()

@@ -10,7 +10,10 @@ from rollyard.engine.learning.interface import LossFunction, Objective
 from rollyard.errors import RollyardError, with_author_frames
 
 _TRUNCATION_MARGIN = 1e-3
-"""Keeps the ratio at which PPO and GSPO truncate strictly above their clip range."""
+"""How far the cap on importance ratios stays above the upper clip bound of PPO and GSPO.
+
+A capped ratio that lay inside the clip range would keep a gradient that clipping should remove.
+"""
 
 
 class LossInputs(NamedTuple):

@@ -62,7 +62,7 @@ class LanguageModel:
         self.version = 0
         """The policy version, which samplers record for the tokens that they sample from these weights."""
         self._autocast = autocast
-        self._invalidation_callbacks: list[Callable[[], None]] = []
+        self._cache_droppers: list[Callable[[], None]] = []
         self.backbone, self._head = _backbone_and_head(hf_model)
         self._stock_attention = hf_model.config._attn_implementation
         self.bytes_per_node = 0
@@ -106,13 +106,13 @@ class LanguageModel:
             logits: Tensor = self._head(inputs_embeds=states[None]).logits
         return logits[0].float()
 
-    def on_invalidate(self, callback: Callable[[], None]) -> None:
+    def on_drop_caches(self, callback: Callable[[], None]) -> None:
         """Register a function that drops a cache of something computed from the weights."""
-        self._invalidation_callbacks.append(callback)
+        self._cache_droppers.append(callback)
 
-    def invalidate(self) -> None:
-        """Drop everything that has been cached from the weights."""
-        for callback in self._invalidation_callbacks:
+    def drop_caches(self) -> None:
+        """Drop everything that has been computed from the current weights, such as a sampler's KV cache."""
+        for callback in self._cache_droppers:
             callback()
 
     @property
@@ -127,7 +127,7 @@ class LanguageModel:
             for parameter, value in zip(self.trained_parameters, values, strict=True):
                 parameter.data = value
             for projection in self._projections:
-                projection.invalidate()
+                projection.drop_caches()
 
         original = [parameter.data for parameter in self.trained_parameters]
         try:
@@ -206,7 +206,7 @@ class LanguageModel:
             self.hf_model.load_state_dict(
                 {name: shard_like(current, saved[name]) for name, current in self.hf_model.state_dict().items()}
             )
-        self.invalidate()
+        self.drop_caches()
 
     def _autocasting(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, dtype=self._autocast, enabled=self._autocast is not None)
@@ -224,8 +224,8 @@ class LanguageModel:
                 projections.append(Projection([module]))
                 module.forward = projections[-1]
         for projection in projections:
-            projection.invalidate()
-            self.on_invalidate(projection.invalidate)
+            projection.drop_caches()
+            self.on_drop_caches(projection.drop_caches)
         self._projections = projections
 
     def _fuse_layers(self) -> dict[Any, FusedLayer]:

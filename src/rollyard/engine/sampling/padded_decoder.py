@@ -31,7 +31,7 @@ class PaddedDecoder:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
         self._batches: list[_DecodingBatch] = []
-        model.on_invalidate(self._batches.clear)
+        model.on_drop_caches(self._batches.clear)
 
     def advance(self, sequences: Sequence[SequenceState]) -> None:
         """Admit as many new sequences as fit, and run one forward pass for each batch."""

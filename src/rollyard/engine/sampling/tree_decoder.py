@@ -41,7 +41,7 @@ class TreeDecoder:
         self._running: list[SequenceState] = []
         self._has_preempted = False
         self.computed_tokens = 0
-        model.on_invalidate(self._clear_cache)
+        model.on_drop_caches(self._clear_cache)
 
     def advance(self, sequences: Sequence[SequenceState]) -> None:
         """Run one forward pass, for as many of the sequences as fit, oldest first."""

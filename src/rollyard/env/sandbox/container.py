@@ -57,7 +57,8 @@ def start(engine: str, spec: SandboxSpec) -> Link:
     if not shutil.which(engine):
         raise CannotStart("it is not installed")
     name = f"rollyard-{secrets.token_hex(8)}"
-    # The guest enforces `spec.memory`, so that it can report it. The kernel's limit is a backstop, and counts files.
+    # The guest enforces `spec.memory`, so that it can report it. The kernel's limit is a backstop. It also has to
+    # cover the bytes in /work and /tmp, which are held in memory.
     memory = spec.memory + 2 * spec.disk + _GUEST_MEMORY_BYTES
     entry = "import os; os.chdir('/work'); guest.serve_standard_streams()"
     command = [engine, "run", *run_options(engine, name, network=spec.network)]

@@ -43,7 +43,9 @@ async def check_vllm_logprobs(
     margin = _margin(checked)
 
     async def mean_gap(temperature: float, *, without_adapter: bool = False) -> float:
-        [logprobs] = await learner.logprobs([example_of(checked, 0)], temperature, without_adapter=without_adapter)
+        [logprobs] = await learner.logprobs(
+            [example_of(checked, advantage=0)], temperature, without_adapter=without_adapter
+        )
         return fmean(difference for _, difference in logprob_differences(checked, logprobs))
 
     gap = await mean_gap(temperature)

@@ -183,7 +183,7 @@ class ReinforcementLearning:
             return []
         turns = turn_tokens_of(episode)
         temperature = self._settings.sampling.temperature
-        [logprobs] = await self._components.learner.logprobs([example_of(turns, 0)], temperature)
+        [logprobs] = await self._components.learner.logprobs([example_of(turns, advantage=0)], temperature)
         return [gap for token_version, gap in logprob_differences(turns, logprobs) if token_version == version]
 
     def _metrics(self, batch: RolloutBatch, updates: Sequence[Update], step: int, version: int) -> dict[str, Any]:

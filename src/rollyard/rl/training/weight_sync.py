@@ -44,7 +44,8 @@ def vllm_sender(
     """Make a function that sends LoRA adapters to a vLLM server, which reads them from the run's folder.
 
     The last few adapters stay on disk, because vLLM may read an older one again for a reply that is under way.
-    Closing `stack` deletes them all.
+    Closing `stack` deletes them all. `announce` tells a cluster's rollout workers the new adapter's name, before the
+    old adapter is unloaded.
     """
     adapters_folder = folder.path / "adapters"
     stack.callback(shutil.rmtree, adapters_folder, ignore_errors=True)
