@@ -105,3 +105,9 @@ def test_excels_delimiter_line_is_not_the_header_of_one_column(read):
 def test_what_programs_add_to_a_table_needs_no_warning(read, caplog, text):
     assert read(text) == [{"word": "fish", "hint": "swims"}]
     assert not caplog.records
+
+
+@pytest.mark.parametrize(("row", "is_warned_of"), [("Total,,6.5", True), (",,(kg)", True), ("total,a sum,2", False)])
+def test_a_row_of_totals_or_units_is_kept_with_a_warning(read, caplog, row, is_warned_of):
+    assert len(read(f"word,hint,level\nfish,swims,1.5\n{row}\n")) == 2
+    assert ("line 3 is read as data" in caplog.text) == is_warned_of

@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -25,6 +26,8 @@ MAX_FILE_CHARACTERS = 256 << 20
 """The max characters of a file that has to be read into memory at once."""
 _MAX_ROW_CHARACTERS = 16 << 20
 _MAX_DEPTH = 100
+_TOTALS_OR_UNITS = re.compile(r"(grand |sub)?totals?:?|sum:?|[-%]|[(\[].{1,12}[)\]]", re.IGNORECASE)
+"""The first value in a spreadsheet's row of totals or of units, which also has empty cells."""
 
 
 def read_rows(path: Path, *columns: str) -> Rows:
@@ -126,6 +129,7 @@ def _read_csv(file: IO[str], path: Path, columns: Collection[str]) -> Rows:
     header: list[str] = []
     repeats: list[str] = []
     unnamed: list[str] = []
+    totals_or_units: list[str] = []
     next_line = rows_above_header + 1
     try:
         for cells in reader:
@@ -148,6 +152,8 @@ def _read_csv(file: IO[str], path: Path, columns: Collection[str]) -> Rows:
                 # A first column with no name is an index, as pandas writes it.
                 if any(value and not name for name, value in zip(header[1:], stripped[1:], strict=False)):
                     unnamed.append(where)
+                if "" in stripped and _TOTALS_OR_UNITS.fullmatch(next(filter(None, stripped))):
+                    totals_or_units.append(where)
                 yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         raise InputError(
@@ -157,6 +163,8 @@ def _read_csv(file: IO[str], path: Path, columns: Collection[str]) -> Rows:
         raise InputError(f"{path} {unnamed[0]}: a value's column has no name; put one row of column names first")
     if unnamed:
         log.warning("%s: values in a column that has no name are skipped, from %s", path, unnamed[0])
+    if totals_or_units:
+        log.warning("%s %s is read as data. If it holds totals or units, remove it", path, totals_or_units[0])
     if repeats:
         log.warning("%s: %d row(s) that repeat the header are skipped, from %s", path, len(repeats), repeats[0])
 
