@@ -268,7 +268,7 @@ class EpisodeResult:
 
     outcome: Outcome
     """The outcome passed to `finish`, or `constraint_failure`: if a truncated last reply broke a constraint, or if a
-    reward function failed on a world that the policy had interrupted."""
+    reward function failed after the policy made a call time out, which may have left the world unusable."""
     grades: dict[str, RewardValue] = field(default_factory=dict)
     """The result of each reward function, by name."""
     calls: list[Call] = field(default_factory=list)

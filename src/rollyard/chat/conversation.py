@@ -94,7 +94,7 @@ class Conversation:
         history = [parent.raw_replies.get(index, message) for index, message in enumerate(messages)]
         text = template.render(history, request.tools, marked=parent.raw_replies)
 
-        # The last reply's ids stand for the text that its own variables give it. Other variables may give another.
+        # If `template_args` has changed since the last turn, the old ones show where the last reply's ids belong.
         parent_text = text
         if parent.sampled and parent.template_args != request.template_args:
             parent_template = self._own_template.with_variables(parent.template_args)

@@ -131,7 +131,7 @@ class Template:
         if reasoning is not None:
             return prompt + (_without_open_think(start, prompt) if opens_reasoning(prompt) else start)
 
-        # An answer may not follow the generation prompt directly, but a space, a channel's name or empty reasoning.
+        # Some templates put text between the generation prompt and the answer, such as an empty `<think>` block.
         # Only the text after the last message changes: a template may write earlier ones differently before a reply.
         last = len(messages) - 1
         prompted = self.render(messages, tools, [last])

@@ -54,7 +54,7 @@ async def train(backend: Backend, job: Job, callback: Callback, *, detach: bool 
     demonstrations = _demonstrations(settings)
     if settings.name:
         await _warn_if_name_is_taken(backend, settings.name)
-    await prompting.warn_if_left_out(backend, settings)
+    await prompting.warn_of_prompt_settings_not_inherited(backend, settings)
 
     if isinstance(backend, LocalBackend) and not detach:
         folder, lock = await threaded(runs.create)(backend.caller, settings, prompt, demonstrations)

@@ -187,7 +187,7 @@ def create(
             settings = write_dataset(folder.demonstrations, demonstrations, settings)
         folder.save_settings(settings, system_prompt)
         if admitted.start_weights:
-            _copy_start_weights(admitted.start_weights, folder.start)
+            _copy_start_weights(admitted.start_weights, folder.initial_weights)
         run = Run(
             id=folder.id,
             name=settings.name,

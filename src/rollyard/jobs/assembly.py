@@ -30,12 +30,12 @@ _SHUTDOWN_TIMEOUT_SECONDS = 10
 async def load(settings: Settings, stack: AsyncExitStack, **options: Any) -> "LoadedModel":
     """Load the model on a new worker thread, which closes with the stack. `options` go to `loading.load`."""
     worker = WorkerThread(grace=_INTERRUPT_GRACE_SECONDS)
-    borrowed_state = stack.enter_context(ExitStack())
+    process_state_stack = stack.enter_context(ExitStack())
 
     def load_on_worker() -> "LoadedModel":
         from rollyard.engine.model import loading, process_state
 
-        borrowed_state.enter_context(process_state.borrowed())
+        process_state_stack.enter_context(process_state.restored_on_exit())
         return loading.load(settings, worker, **options)
 
     async def close_worker() -> None:
@@ -91,7 +91,7 @@ async def read_tokenizer_info(model: str, start: Path | None = None) -> "Tokeniz
     def read() -> "TokenizerInfo":
         from rollyard.engine.model import loading, process_state
 
-        with process_state.borrowed():
+        with process_state.restored_on_exit():
             return loading.read_tokenizer_info(model, start)
 
     return await anyio.to_thread.run_sync(read)

@@ -58,7 +58,7 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
     functions = await threaded(load_functions)(settings, job.functions)
     checkpoint = None
     if with_model or settings.sft.data:
-        await prompting.warn_if_left_out(backend, settings)
+        await prompting.warn_of_prompt_settings_not_inherited(backend, settings)
         settings, checkpoint = await _starting_point(backend, settings)
 
     findings: list[Finding] = []

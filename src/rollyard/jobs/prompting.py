@@ -69,7 +69,7 @@ def as_trained(job: Job, trained: Prompting) -> tuple[Settings, str | None]:
     return settings.model_copy(update={"sampling": sampling}), prompt
 
 
-async def warn_if_left_out(backend: Backend, settings: Settings) -> None:
+async def warn_of_prompt_settings_not_inherited(backend: Backend, settings: Settings) -> None:
     """Warn if a run would start from weights that were trained with settings that it does not give."""
     source = settings.checkpoints.start_from or settings.model
     with suppress(InputError, NotFound):  # starting the run reports those

@@ -115,7 +115,7 @@ async def _local_components(
     settings = job.settings
     training, held_out = await open_task_sets(settings, job.env_objects, backend, stack, holder=f"run {folder.id}")
     callback.phase(f"Loading {settings.model}")
-    loaded = await assembly.load(settings, stack, trainable=True, start=folder.start)
+    loaded = await assembly.load(settings, stack, trainable=True, start=folder.initial_weights)
 
     def components_with(sampler: Sampler, learner: Learner) -> Components[TaskSet]:
         policy = assembly.token_policy(loaded.tokenizer_info, sampler, settings)
@@ -143,7 +143,10 @@ async def _supervised_fine_tuning(
 ) -> SupervisedFineTuning:
     """Build and prepare the SFT method, on the demonstrations in the run's folder."""
     maker = await example_maker(
-        settings, components.runner.initial_observation, components.training or components.held_out, folder.start
+        settings,
+        components.runner.initial_observation,
+        components.training or components.held_out,
+        folder.initial_weights,
     )
     dataset = await threaded(Dataset)(folder.demonstrations, settings)
     method = SupervisedFineTuning(settings, dataset, maker, components.learner, callback)

@@ -63,7 +63,7 @@ class RunFolder:
         self.episodes = Episodes(self.path / "episodes")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.log = self.path / "log.txt"
-        self.start = self.path / "start"
+        self.initial_weights = self.path / "start"
         """The weights that the run starts from, if not the model's own."""
         self.demonstrations = self.path / "demonstrations.jsonl"
         """The run's own copy of sft.data."""

@@ -58,13 +58,13 @@ def start_damage(folder: RunFolder, parts: Collection[Part], *, thorough: bool) 
     """What is wrong with these parts of the run's copy of `start_from`, if it has that setting."""
     if not folder.settings().checkpoints.start_from:
         return []
-    if not folder.start.is_dir():
-        return [f"{folder.start.name} {MISSING}"]
-    inspection = inspect_checkpoint(folder.start, thorough=thorough)
+    if not folder.initial_weights.is_dir():
+        return [f"{folder.initial_weights.name} {MISSING}"]
+    inspection = inspect_checkpoint(folder.initial_weights, thorough=thorough)
     damage = damage_to(parts, inspection.damage)
     if not inspection.progress:  # there is no telling whether the weights came with a tokenizer
         damage = damage_to(["weights"], damage) | {name: damage[name] for name in inspection.files if name in damage}
-    return [f"{folder.start.name}/{name} {problem}" for name, problem in damage.items()]
+    return [f"{folder.initial_weights.name}/{name} {problem}" for name, problem in damage.items()]
 
 
 def metrics_damage(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:

@@ -39,7 +39,7 @@ async def _serve() -> None:
         loop.call_soon_threadsafe(new_channels.put_nowait, channel)
 
     multiplexer = Multiplexer(incoming, outgoing, accept, first_channel=1)
-    routing.delegate_to_host(
+    routing.delegate_to_parent(
         lambda spec: wait_until_ready(
             send_handshake(multiplexer.open(), spec.model_dump()), DELEGATED_START_TIMEOUT_SECONDS
         )

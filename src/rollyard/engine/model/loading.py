@@ -59,7 +59,7 @@ def load(
 ) -> LoadedModel:
     """Load `settings.model`, which may be a whole model or, unless it is to be trained, an adapter.
 
-    It seeds torch's generator and tunes the allocator, so call it within `process_state.borrowed`.
+    It seeds torch's generator and tunes the allocator, so call it within `process_state.restored_on_exit`.
 
     Args:
         to_shard: Whether the model will be sharded. Until then it stays on the CPU.
@@ -181,7 +181,7 @@ def merge(adapter: Path, target: Path) -> None:
 
     The result is in float32, since bfloat16 would round most of a small update away.
     """
-    with process_state.borrowed():
+    with process_state.restored_on_exit():
         loaded = load(Settings(model=str(adapter), device="cpu", dtype="float32"), trainable=False)
         loaded.model.save(target)
     loaded.tokenizer_info.save_pretrained(target)

@@ -20,7 +20,7 @@ class _ProcessState:
         self._undo = ExitStack()
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def restored_on_exit(self) -> Iterator[None]:
         """Hide progress bars during a job. Afterwards, restore them, torch's random generator and the allocator."""
         with self._lock:
             if not self._jobs:
@@ -54,4 +54,4 @@ def _without_progress_bars() -> Iterator[None]:
             enable_progress_bars()
 
 
-borrowed = _ProcessState().borrowed
+restored_on_exit = _ProcessState().restored_on_exit

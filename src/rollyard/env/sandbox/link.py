@@ -13,7 +13,7 @@ from rollyard.base.validation import StrictModel
 from rollyard.errors import RollyardError
 
 DELEGATED_START_TIMEOUT_SECONDS = 960
-"""The wait for a sandbox that a broker or an instance's host starts. It is long enough to pull an image."""
+"""The wait for a sandbox that a broker or an instance's parent process starts. It is long enough to pull an image."""
 MAX_MESSAGE_BYTES = 100 << 20
 """The max bytes of one message on a link."""
 _HEADER_BYTES = 4

@@ -1,4 +1,4 @@
-"""Choosing where a sandbox starts: at a remote broker, on the host of a deployed instance, or on this machine."""
+"""Choosing where a sandbox starts: at a remote broker, in a deployed instance's parent process, or here."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -33,10 +33,10 @@ def start(spec: SandboxSpec, broker: BrokerAddress | None) -> Link:
     return _start_without_broker(spec)
 
 
-def delegate_to_host(start_on_host: Callable[[SandboxSpec], Link]) -> None:
-    """Have the host start this process's sandboxes.
+def delegate_to_parent(start_in_parent: Callable[[SandboxSpec], Link]) -> None:
+    """Have the parent process start this process's sandboxes.
 
     An instance of a deployed environment needs this: it runs in a sandbox itself, and sandboxes do not nest.
     """
     global _start_without_broker
-    _start_without_broker = start_on_host
+    _start_without_broker = start_in_parent

@@ -74,7 +74,7 @@ async def cluster_components(
         factory,
         environments,
         settings.model,
-        folder.start,
+        folder.initial_weights,
         settings.timeouts.environment,
         scheduling_strategy=on_driver_node,
         max_restarts=0,

@@ -38,7 +38,8 @@ class SameWorldCheck:
 def _first_difference(one: EpisodeRecord, other: EpisodeRecord) -> tuple[str, str] | None:
     """The texts at which the environment made two episodes differ, or None if it did not before the policy did.
 
-    Past the first reply it looks only where steps give rewards: other tools' results may vary without harm.
+    Messages after the first reply are compared only if the world or a tool returns per-step rewards. Otherwise a
+    tool's results may vary, as a search's do, without making the rewards unfair.
     """
     start = one.preamble_length
     for message, other_message in zip(one.messages[start:], other.messages[start:], strict=False):

@@ -138,7 +138,7 @@ class TrainingLoop:
 
         self.callback.phase(f"Step {step}/{self.settings.max_steps}: updating")
         updates = await self._update(batch.minibatches, adam, before.version)
-        if not updates:
+        if not updates:  # an update empties the cache; without one, it would grow with every step
             await self.components.clear_cache()
 
         metrics, after = self.method.record(batch, updates, before)

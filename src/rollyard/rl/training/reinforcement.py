@@ -199,7 +199,7 @@ class ReinforcementLearning:
         )
         metrics |= _logprob_metrics(batch, updates, version)
         metrics["perfect"] = sum(self._early_stopping.is_perfect(episode) for episode in episodes)
-        metrics["max_declared"] = all_rewards_declare_max(episodes)
+        metrics["max_declared"] = all_rewards_declare_max(episodes)  # a bool: if false, "perfect" rests on a guess
         return metrics
 
 
