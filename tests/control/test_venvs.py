@@ -46,6 +46,14 @@ def test_only_the_venv_of_a_deleted_version_is_pruned(cli, home):
     assert cached(home) == needed
 
 
+def test_a_version_whose_image_cannot_start_does_not_stop_the_pruning(cli, home, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda _: None)
+    (home / "versions/boxed").mkdir(parents=True)
+    versions._add_version("default", Manifest(name="boxed", image="absent"), "boxed", [], home / "versions/boxed")
+    (home / "cache/venvs/unused").mkdir(parents=True)
+    assert cli("envs", "prune")[1] == "Deleted 1 unused venv(s)\n"
+
+
 def test_a_venv_is_kept_while_an_instance_uses_it(cli, home, tmp_path):
     with ExitStack() as stack:
         isolation.build_command(Manifest(name="game"), [], tmp_path, stack)

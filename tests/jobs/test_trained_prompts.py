@@ -5,6 +5,7 @@ import logging
 import random
 import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -102,6 +103,32 @@ def test_trained_weights_are_evaluated_as_they_were_prompted(trained, sampled, m
 def test_a_checkpoint_that_is_named_by_its_path_is_evaluated_as_it_was_prompted(trained, sampled):
     evaluate(trained / "env", model=Client().run("first").weights, sampling=SHORT)
     assert last_prompt(sampled) == prompt_with("Be brief.")
+
+
+@pytest.mark.parametrize("make", [shutil.copytree, lambda source, link: link.symlink_to(source)], ids=["copy", "link"])
+def test_a_checkpoint_under_another_path_is_evaluated_as_it_was_prompted(trained, sampled, tmp_path, make):
+    make(Client().run("first").weights, tmp_path / "mine")
+    evaluate(trained / "env", model=str(tmp_path / "mine"), sampling=SHORT)
+    assert last_prompt(sampled) == prompt_with("Be brief.")
+
+
+def test_a_damaged_system_prompt_costs_only_itself(trained, sampled, tmp_path, caplog):
+    Path(Client().run("first").folder, "system_prompt.txt").write_text("Be")
+    for model in ("first", str(Client().export("first", tmp_path / "export"))):
+        evaluate(trained / "env", model=model, sampling=SHORT)
+        assert last_prompt(sampled) == prompt_with("Its own.")
+    assert "system prompt cannot be used" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["system_prompt.txt", "settings.toml"])
+def test_a_run_with_a_damaged_input_can_be_served_and_started_from(trained, cli, monkeypatch, name):
+    async def do_nothing(*_):
+        pass
+
+    monkeypatch.setattr("rollyard.jobs.serve.serve", do_nothing)
+    Path(Client().run("first").folder, name).write_text("#")
+    assert cli("serve", "first", "--port", 0)[0] == 0
+    assert train(go(), checkpoints={"start_from": "first"}, sampling=SHORT, **ONE_STEP).step == 1
 
 
 @pytest.mark.parametrize("model", ["first", "./adapter"])

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -13,10 +14,13 @@ import tiny
 from starlette.testclient import TestClient
 
 from rollyard import AsyncClient, Client, RollyardError
-from rollyard.control import results, runs
-from rollyard.control.operation import Caller
+from rollyard.config import Settings
+from rollyard.control import admission, results, runs
+from rollyard.control.operation import Caller, LocalBackend
 from rollyard.server.app import build_app
-from rollyard.store.verification import inspect_checkpoint
+from rollyard.store import checkpoints
+from rollyard.store.runs import RunFolder
+from rollyard.store.verification import inspect_checkpoint, verify_folder
 
 pytestmark = pytest.mark.slow
 
@@ -321,7 +325,7 @@ def test_resuming_from_an_earlier_checkpoint_deletes_nothing(folder):
     run = Client().resume("r@1")
     assert run.state == "completed"
     assert [step["step"] for step in Client().metrics("r")] == [1, 2]
-    assert list(file_diagnoses()) == ["stray_files"]
+    assert file_diagnoses() == {}
     after = contents(folder).values()
     assert [name for name, data in before.items() if data not in after] == ["log.txt"]
 
@@ -374,6 +378,102 @@ def test_a_whole_model_without_checksums_must_have_every_shard(tmp_path):
     shard = min(tmp_path.glob("model-*"))
     delete(shard)
     assert set(inspect_checkpoint(tmp_path, thorough=True).damage) == {shard.name, "optimizer.pt", "checkpoint.json"}
+
+
+def misspell(file, key):
+    file.write_text(file.read_text().replace(f'"{key}"', '"other"', 1))
+
+
+@pytest.mark.parametrize(("name", "key"), [("run.json", "state"), ("run.json", "evals"), ("metrics.jsonl", "step")])
+def test_a_checkpoint_whose_score_is_lost_is_never_pruned(folder, name, key):
+    misspell(folder / name, key)
+    Client().resume("r", max_steps=3)
+    assert [checkpoint.step for checkpoint in Client().checkpoints("r")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("metrics.jsonl", "step"), ("metrics.jsonl", "fates"), ("episodes/step-000002.jsonl", "turns")],
+)
+def test_a_line_that_lacks_a_key_is_damaged(folder, tmp_path, name, key):
+    misspell(folder / name, key)
+    Client().export("r", tmp_path / "out")
+    assert name in file_diagnoses()["damaged_files"]
+
+
+def test_the_shape_of_an_adapter_is_inherited_without_its_runs_settings(folder, tiny_model):
+    rank = Client().settings("r")["lora_rank"]
+    cut(folder / "settings.toml")
+    settings, _ = admission.resolve_start_from(Caller(), Settings(checkpoints={"start_from": "r"}))
+    assert (settings.model, settings.lora_rank) == (tiny_model, rank)
+
+
+def test_a_servers_client_exports_a_run_whose_settings_are_cut_with_its_system_prompt(folder, remote, tmp_path):
+    cut(folder / "settings.toml")
+    anyio.run(remote.export, "r", tmp_path / "out")
+    assert json.loads((tmp_path / "out/rollyard.json").read_text())["system_prompt"] == "Write in lower case."
+
+
+def test_settings_are_found_to_be_cut_whichever_key_is_last(folder, monkeypatch):
+    run = RunFolder(folder.name)
+    monkeypatch.setattr(Settings, "as_toml", lambda _: "[cluster]\nshard = false\nsamplers = 1\n")
+    run.save_settings(run.settings(), None)
+    run.settings_file.write_text(run.settings_file.read_text().partition("samplers")[0])
+    with pytest.raises(RollyardError, match="cut short"):
+        run.settings()
+
+
+@pytest.mark.parametrize("is_first_release", [True, False])
+def test_a_copy_of_a_checkpoint_needs_no_tokenizer(folder, tmp_path, is_first_release):
+    source = next(FIRST_RELEASE.glob("home/runs/*/checkpoints/*")) if is_first_release else folder / LAST
+    for name in ("adapter_config.json", "adapter_model.safetensors", "checkpoint.json"):
+        shutil.copy(source / name, tmp_path)
+    verify_folder(tmp_path)
+    cut(tmp_path / "adapter_model.safetensors")
+    with pytest.raises(RollyardError, match="adapter_model"):
+        verify_folder(tmp_path)
+
+
+@pytest.mark.parametrize(("key", "damaged"), [("base_model_name_or_path", []), ("r", ["adapter_config.json"])])
+def test_only_the_place_of_an_adapters_base_model_may_be_edited(folder, key, damaged):
+    config = folder / LAST / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {key: "/elsewhere"}))
+    assert list(inspect_checkpoint(folder / LAST, thorough=True).damage) == damaged
+
+
+def test_a_page_of_episodes_checks_only_the_files_that_it_spans(folder):
+    delete(folder / "episodes/step-000002.jsonl")
+    call = LocalBackend().call
+    first = anyio.run(partial(call, results.list_episodes, "r", limit=1))
+    assert first.damaged == []
+    rest = anyio.run(partial(call, results.list_episodes, "r", cursor=first.next))
+    assert rest.damaged == ["episodes/step-000002.jsonl is missing"]
+
+
+def test_reading_a_run_opens_only_its_last_checkpoint(folder, monkeypatch):
+    opened = []
+    monkeypatch.setattr(checkpoints, "read_progress", lambda path: opened.append(path) or {})
+    RunFolder(folder.name).read()
+    assert opened == [folder / LAST]
+
+
+def test_the_list_of_checkpoints_names_their_damage_without_a_diagnosis(folder, cli, monkeypatch):
+    monkeypatch.delattr(results, "diagnose")
+    delete(folder / OPTIMIZER)
+    assert "Step 2: optimizer.pt is missing" in cli("runs", "checkpoints", "r")[2]
+
+
+def test_a_folder_of_rescued_files_is_no_stray(folder):
+    (folder / "checkpoints/step-000001/notes.txt").touch()
+    RunFolder(folder.name).keep_checkpoints([2])
+    assert len(list(folder.glob("checkpoints/*/notes.txt"))) == 1
+    assert file_diagnoses() == {}
+
+
+@pytest.mark.parametrize("options", [{"search": "banana"}, {"tail": 0}])
+def test_a_part_of_a_damaged_log_has_only_the_lines_that_were_asked_for(folder, options):
+    cut(folder / "log.txt")
+    assert list(Client().logs("r", **options)) == []
 
 
 def test_a_damaged_database_is_named(folder, cli, home):

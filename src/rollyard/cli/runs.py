@@ -177,14 +177,10 @@ def episodes(
 @app.command(sort_key=5)
 def checkpoints(run: RunName, /, *, output: Output = "table") -> None:
     """List a run's checkpoints."""
-    from rollyard.control.results import FILE_DIAGNOSES
-
-    with client() as rollyard:
-        saved = rollyard.checkpoints(run)
-        diagnoses = rollyard.diagnosis(run)
-    for diagnosis in diagnoses:
-        if diagnosis.name in FILE_DIAGNOSES:
-            say(f"{diagnosis.name}: {diagnosis.message}.", "yellow", to=err)
+    saved = client().checkpoints(run)
+    for checkpoint in saved:
+        for name, problem in checkpoint.damaged.items():
+            say(f"Step {checkpoint.step}: {name} {problem}.", "yellow", to=err)
     if output == "json":
         print_json(saved)
         return

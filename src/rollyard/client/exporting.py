@@ -14,10 +14,10 @@ from rollyard.config import ADAPTER_CONFIG
 from rollyard.control import results, runs, versions
 from rollyard.control.names import as_version, checkpoint_name
 from rollyard.control.operation import Backend, threaded
-from rollyard.errors import Forbidden, InputError, NotFound, RollyardError, Unavailable
+from rollyard.errors import Forbidden, InputError, NotFound, RollyardError
 from rollyard.jobs import prompting
 from rollyard.records import Message, Run
-from rollyard.store.prompting import Prompting, write_export
+from rollyard.store.prompting import write_export
 from rollyard.store.runs import RECORD_DAMAGED
 from rollyard.store.verification import OPTIMIZER, PROGRESS, TO_LOAD, damage_to, describe, inspect_checkpoint, refusal
 
@@ -35,7 +35,8 @@ async def export(backend: Backend, name: str, target: Path, *, merge: bool) -> P
     checkpoint = await backend.call(results.get_checkpoint, run.id, step)
     if run.reason == RECORD_DAMAGED:
         log.warning("%s", run.reason)
-    settings, trained = await _read_settings(backend, run)
+    settings = await prompting.settings_of_run(backend, run.id)
+    trained = await prompting.of_run(backend, run.id, settings)
     digests = {env: await _describe_digest(backend, env) for env in run.envs}
     preamble = await read_preamble(backend, run, checkpoint.step)
     target.mkdir(parents=True, exist_ok=True)
@@ -85,15 +86,19 @@ async def download(backend: Backend, run: str, checkpoint: results.Checkpoint, f
 async def read_preamble(backend: Backend, run: Run, step: int) -> list[Message]:
     """Return the system prompt and examples that came before every task of a run.
 
-    The result is empty if they differed between tasks, or if an RL run had several environments.
+    The result is empty if they differed between tasks, if an RL run had several environments, or if they are lost.
     """
+    try:
+        return await _find_preamble(backend, run, step)
+    except RollyardError as error:
+        log.warning("The run's system prompt and examples are not known: %s", error)
+        return []
+
+
+async def _find_preamble(backend: Backend, run: Run, step: int) -> list[Message]:
     if run.method == "sft":
-        checkpoint = await backend.call(results.get_checkpoint, run.id, str(step))
-        if PROGRESS in checkpoint.damaged:
-            log.warning("The run's system prompt and examples are not known: %s", describe(checkpoint.damaged))
-            return []
         progress = await backend.call(results.read_checkpoint_file, run.id, str(step), PROGRESS)
-        return list(json.loads(progress)["preamble"])
+        return list(json.loads(progress).get("preamble", []))
     if len(run.envs) != 1:
         return []
     page = await backend.call(results.list_episodes, run.id, step=step)
@@ -104,17 +109,6 @@ async def read_preamble(backend: Backend, run: Run, step: int) -> list[Message]:
     if preambles and all(preamble == preambles[0] for preamble in preambles):
         return preambles[0]
     return []
-
-
-async def _read_settings(backend: Backend, run: Run) -> tuple[dict[str, Any], Prompting]:
-    """A run's settings, and how it prompted its model. If their files are damaged, the weights go without them."""
-    try:
-        return await backend.call(results.read_settings, run.id), await prompting.of_run(backend, run.id)
-    except Unavailable:
-        raise
-    except RollyardError as error:
-        log.warning("The export lacks the run's settings, system prompt and template variables: %s", error)
-        return {}, Prompting()
 
 
 def _require_empty_folder(target: Path) -> Path:

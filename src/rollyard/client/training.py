@@ -151,10 +151,10 @@ async def serve(
         found = await _find_model(backend, settings.model, stack)
         settings, prompt = prompting.as_trained(Job(settings), found.prompting)
         settings = settings.model_copy(update={"model": found.source})
-        if found.run:
-            run_settings = await found.backend.call(results.read_settings, found.run.id)
-            sampling = settings.sampling.model_copy(update={"temperature": run_settings["sampling"]["temperature"]})
+        if found.temperature is not None:
+            sampling = settings.sampling.model_copy(update={"temperature": found.temperature})
             settings = settings.model_copy(update={"sampling": sampling})
+        if found.run:
             preamble = await exporting.read_preamble(found.backend, found.run, found.step)
         else:
             preamble = (await threaded(read_export)(Path(found.source))).preamble
@@ -312,6 +312,8 @@ class _FoundModel(NamedTuple):
     run: Run | None = None
     """The run, if the model is one's checkpoint."""
     step: int = 0
+    temperature: float | None = None
+    """The run's, if it is known."""
 
 
 async def _find_model(backend: Backend, model: str, stack: AsyncExitStack) -> _FoundModel:
@@ -329,7 +331,10 @@ async def _find_model(backend: Backend, model: str, stack: AsyncExitStack) -> _F
     # Copied even on this machine, since a live run may replace its checkpoint at any moment.
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")))
     await exporting.download(backend, run.id, checkpoint, folder)
-    return _FoundModel(str(folder), await prompting.of_run(backend, run.id), backend, run, checkpoint.step)
+    settings = await prompting.settings_of_run(backend, run.id)
+    trained = await prompting.of_run(backend, run.id, settings)
+    temperature = settings["sampling"]["temperature"] if settings else None
+    return _FoundModel(str(folder), trained, backend, run, checkpoint.step, temperature)
 
 
 async def _run_named(backend: Backend, model: str) -> Run | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollyard.base.path_options import path_options
-from rollyard.config import FROM_PYTHON, IN_MEMORY, Settings
+from rollyard.config import ADAPTER_CONFIG, FROM_PYTHON, IN_MEMORY, Settings
 from rollyard.control import results, run_index, versions
 from rollyard.control.names import DEFAULT_PROJECT, as_version, checkpoint_name
 from rollyard.control.operation import Caller
@@ -18,6 +18,8 @@ from rollyard.env.folder import read_manifest
 from rollyard.env.openenv import OpenEnv
 from rollyard.errors import InputError, NotFound
 from rollyard.store.adapters import adapter_settings
+from rollyard.store.files import Damaged
+from rollyard.store.runs import RunFolder
 from rollyard.store.verification import TO_LOAD, verify_folder
 
 _HUGGING_FACE_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
@@ -99,11 +101,20 @@ def resolve_start_from(caller: Caller, settings: Settings) -> tuple[Settings, Pa
         start_from = f"{folder.id}@{step}"
         weights = folder.checkpoints.path(step)
         source = f"run {folder.id}"
-        inherited = folder.settings().model_dump(include={"model", "lora_rank", "lora_alpha", "lora_targets"})
+        inherited = _model_settings(folder, weights)
     _check_matches_inherited(settings, inherited, source)
     checkpoints = settings.checkpoints.model_copy(update={"start_from": start_from})
     settings = settings.model_copy(update=inherited | {"checkpoints": checkpoints})
     return settings.with_dependent_defaults(), weights
+
+
+def _model_settings(folder: RunFolder, weights: Path) -> dict[str, Any]:
+    """A run's model and LoRA shape: from its settings or, if those are damaged, from one of its checkpoints."""
+    try:
+        return folder.settings().model_dump(include={"model", "lora_rank", "lora_alpha", "lora_targets"})
+    except Damaged:
+        shape = adapter_settings(weights) if (weights / ADAPTER_CONFIG).is_file() else {"lora_rank": 0}
+        return shape | {"model": folder.read().model}
 
 
 def _check_matches_inherited(settings: Settings, inherited: Mapping[str, Any], source: str) -> None:

@@ -1,7 +1,7 @@
 """Operations that read a run's results: its log, settings, metrics, episodes and checkpoints."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile, islice
@@ -16,9 +16,11 @@ from rollyard.control.names import as_version
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, paginate, threaded
 from rollyard.errors import NotFound
 from rollyard.records import Fate, Outcome
-from rollyard.store import logs, survey
-from rollyard.store.episodes import file_name
+from rollyard.store import logs
+from rollyard.store.damage import ALL_STEPS, damaged_files, episode_damage, log_damage, metrics_damage, stray_files
+from rollyard.store.episodes import file_name, step_of_episode
 from rollyard.store.files import Damaged
+from rollyard.store.integrity import MISSING
 from rollyard.store.logs import LogPage
 from rollyard.store.runs import RECORD_DAMAGED, RunFolder
 from rollyard.store.verification import TO_LOAD, part_of, refusal
@@ -26,8 +28,6 @@ from rollyard.store.verification import TO_LOAD, part_of, refusal
 _MAX_CHUNK_BYTES = 16 << 20
 _MAX_FILES_NAMED = 10
 Offset = Annotated[int, Field(ge=0, lt=1 << 43)]
-FILE_DIAGNOSES = ("damaged_files", "stray_files")
-"""The names of the diagnoses that are about a run's folder, and not about its learning."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ def read_logs(
         page = logs.read_page(folder.log, start, search=search, over=has_ended)
     else:
         page = LogPage([], offset=0, more=False, ended=has_ended)
-    if not page.ended:
+    if not page.ended or search or tail is not None:
         return page
-    return replace(page, lines=page.lines + [f"Warning: {damage}" for damage in survey.log_damage(folder, current)])
+    return replace(page, lines=page.lines + [f"Warning: {damage}" for damage in log_damage(folder, current)])
 
 
 @operation("GET", "/runs/{run}/settings")
@@ -125,12 +125,17 @@ def read_settings(caller: Caller, run: Text) -> dict[str, Any]:
 def read_system_prompt(caller: Caller, run: Text) -> str:
     """Get the text of a run's system_prompt_file. It is empty if the run has none."""
     folder = run_index.find(caller, run)
-    file = folder.settings().system_prompt_file
-    if not file:
-        return ""
+    file = folder.system_prompt
     if problem := folder.input_damage(thorough=True).get(file.name):
         raise Damaged(f"{file} {problem}")
-    return read_text(file)
+    if file.is_file():
+        return read_text(file)
+    with suppress(Damaged):  # the first release recorded no inputs, so only its settings say if there was a prompt
+        if folder.settings().system_prompt_file:
+            problem = MISSING
+    if problem:
+        raise Damaged(f"{file} {problem}")
+    return ""
 
 
 @operation("GET", "/runs/{run}/metrics")
@@ -141,7 +146,7 @@ def list_metrics(caller: Caller, run: Text, cursor: Number | None = None, limit:
     current = folder.read()
     metrics = folder.metrics()
     page = paginate((row for row in metrics if row["step"] > int(cursor or 0)), limit, lambda row: row["step"])
-    return RecordPage(page.items, page.next, survey.metrics_damage(folder, current, metrics))
+    return RecordPage(page.items, page.next, metrics_damage(folder, current, metrics))
 
 
 @operation("GET", "/runs/{run}/episodes")
@@ -171,6 +176,7 @@ def list_episodes(
         env = _recorded_env_name(env, current.envs)
     fields = {"env": env, "outcome": outcome, "fate": fate}
     wanted = _EpisodeFilter({key: value for key, value in fields.items() if value}, min_reward, max_reward)
+    skip = _files_to_skip(metrics, wanted)
 
     episodes: Iterable[dict[str, Any]]
     if group:
@@ -179,9 +185,10 @@ def list_episodes(
             from_cursor = dropwhile(lambda episode: episode["id"] != cursor, episodes)
             episodes = islice(from_cursor, 1, None)
     else:
-        episodes = folder.episodes.read(step=step, after=cursor, skip=_files_to_skip(metrics, wanted))
+        episodes = folder.episodes.read(step=step, after=cursor, skip=skip)
     page = paginate(filter(wanted.matches, episodes), limit, lambda episode: episode["id"])
-    return RecordPage(page.items, page.next, _first_few(survey.episode_damage(folder, current, metrics, step)))
+    steps = _steps_of_page(step_of_episode(group) if group else step, cursor, page.next)
+    return RecordPage(page.items, page.next, _first_few(episode_damage(folder, current, metrics, steps, skip)))
 
 
 @operation("GET", "/runs/{run}/diagnosis")
@@ -192,10 +199,10 @@ def diagnose_run(caller: Caller, run: Text) -> list[Diagnosis]:
     current = folder.current()
     metrics = folder.metrics()
     diagnoses = diagnose(current, metrics, folder.episodes)
-    if damaged := survey.damaged_files(folder, current, metrics):
+    if damaged := damaged_files(folder, current, metrics):
         remedy = "Restore what you need from a backup. The run's other files are used as usual"
         diagnoses.append(Diagnosis("damaged_files", "warning", "; ".join(_first_few(damaged)), remedy, []))
-    if strays := survey.stray_files(folder):
+    if strays := stray_files(folder):
         message = f"the run does not use {', '.join(_first_few(strays))}"
         remedy = "Move what you want to keep out of the run's folder before you delete the run"
         diagnoses.append(Diagnosis("stray_files", "note", message, remedy, []))
@@ -236,7 +243,7 @@ def read_checkpoint_file(caller: Caller, run: Text, step: Text, name: Text, offs
     file = folder.checkpoints.path(number) / name
     inspection = folder.checkpoints.inspect(number)
     if name in inspection.files and file.stat().st_size <= _MAX_CHUNK_BYTES:
-        inspection = folder.checkpoints.inspect(number, thorough=[name])
+        inspection = folder.checkpoints.inspect(number, thorough_for=[name])
     if name in inspection.damage:
         whole_steps = folder.whole_checkpoints([part_of(name)], thorough=False)
         raise refusal(folder.id, number, inspection.damage, whole_steps)
@@ -261,6 +268,15 @@ def resolve_step(folder: RunFolder, step: str) -> int:
     if found := steps_by_name.get(step):
         return found
     raise NotFound(f'run {folder.id} has no checkpoint "{step}", but: best, last, {", ".join(map(str, steps))}')
+
+
+def _steps_of_page(only_step: int | None, cursor: str | None, next_cursor: str | None) -> Container[int]:
+    """The steps that a page of episodes spans. It names the damage of those alone, so that it opens few files."""
+    if only_step is not None:
+        return [only_step]
+    first = step_of_episode(cursor or "") or 0
+    last = step_of_episode(next_cursor or "")
+    return ALL_STEPS[first:] if last is None else range(first, last + 1)
 
 
 def _files_to_skip(metrics: list[dict[str, Any]], wanted: _EpisodeFilter) -> set[str]:

@@ -24,8 +24,8 @@ from rollyard.control.names import checkpoint_name, with_project
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, paginate, threaded
 from rollyard.errors import Conflict, InputError, RollyardError
 from rollyard.records import Run, State
-from rollyard.store import survey
 from rollyard.store.adapters import tokenizer_files
+from rollyard.store.damage import damaged_files, start_damage
 from rollyard.store.database import run_envs, runs, transaction
 from rollyard.store.files import Damaged, now
 from rollyard.store.runs import RECORD_DAMAGED, RunFolder
@@ -237,10 +237,13 @@ def reopen(
         system_prompt = read_text(settings.system_prompt_file) if settings.system_prompt_file else None
         folder.save_settings(settings, system_prompt)
         folder.stop_request.unlink(missing_ok=True)
-        for damage in survey.damaged_files(folder, run, folder.metrics()):
+        for damage in damaged_files(folder, run, folder.metrics()):
             _warn(folder, damage)
         if run.reason == RECORD_DAMAGED:
             folder.save(replace(run, reason=None))
+        if unranked := sorted(folder.unranked_checkpoints()):
+            listed = ", ".join(map(str, unranked))
+            _warn(folder, f"These checkpoints have lost their scores, so they stay, and @best may miss them: {listed}")
         folder.record_inputs()
         if step < last_step:
             _warn(folder, f"What came after step {step} is set aside in {folder.set_aside_after(step)}")
@@ -275,7 +278,7 @@ def _verify_resumable(folder: RunFolder, settings: Settings, step: int) -> None:
         folder.verify_checkpoint(step, TO_RESUME, thorough=True)
     damage = [f"{name} {problem}" for name, problem in folder.input_damage(thorough=True).items()]
     reads_start_weights = not step or (settings.kl_reference == "start" and settings.kl_coefficient > 0)
-    damage += survey.start_damage(folder, TO_LOAD if reads_start_weights else ["tokenizer"], thorough=True)
+    damage += start_damage(folder, TO_LOAD if reads_start_weights else ["tokenizer"], thorough=True)
     if damage:
         raise Damaged(
             f"run {folder.id} cannot be resumed: {'; '.join(damage)}. "

@@ -1,5 +1,6 @@
 """The operation that deletes the cached venvs that nothing needs."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from rollyard.control.instances import isolation, packages
 from rollyard.control.instances.packages import Python
 from rollyard.control.operation import Caller, operation, threaded
 from rollyard.env.folder import Manifest
-from rollyard.errors import Forbidden
+from rollyard.errors import Forbidden, RollyardError
 from rollyard.store.database import transaction, versions
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,22 @@ def _needed_venvs() -> set[Path]:
     query = sa.select(versions.c.manifest, versions.c.packages).where(versions.c.deleted.is_(None))
     with transaction() as database:
         rows = database.execute(query).all()
-    pythons: dict[str | None, Python] = {}  # by image, since finding one starts a sandbox
+    pythons: dict[str | None, Python | None] = {}  # by image, since finding one starts a sandbox
     needed = set()
     for row in rows:
         manifest = Manifest(**row.manifest)
         if manifest.image not in pythons:
-            pythons[manifest.image] = isolation.choose_runtime(manifest).python
-        for wanted in packages.venv_requirements(manifest.dependencies, row.packages).values():
-            needed.add(packages.venv_folder(wanted, pythons[manifest.image]))
+            pythons[manifest.image] = _python_of(manifest)
+        if python := pythons[manifest.image]:
+            requirements = packages.venv_requirements(manifest.dependencies, row.packages)
+            needed.update(packages.venv_folder(wanted, python) for wanted in requirements.values())
     return needed
+
+
+def _python_of(manifest: Manifest) -> Python | None:
+    """The Python that a version's instances would have, or None if they cannot start on this machine."""
+    try:
+        return isolation.choose_runtime(manifest).python
+    except RollyardError as error:
+        log.warning("No venv is kept for %s, which cannot start here: %s", manifest.name, error)
+        return None

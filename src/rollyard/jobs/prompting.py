@@ -6,37 +6,58 @@ and warns if that leaves any of them out.
 
 import logging
 import re
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 from rollyard.config import Settings
 from rollyard.control import results
 from rollyard.control.names import checkpoint_name
 from rollyard.control.operation import Backend, LocalBackend, threaded
-from rollyard.errors import InputError, NotFound
+from rollyard.errors import InputError, NotFound, RollyardError
 from rollyard.jobs.planning import Job, system_prompt
+from rollyard.store.files import Damaged
 from rollyard.store.prompting import Prompting, read_export
 from rollyard.store.runs import RunFolder
+from rollyard.store.verification import PROGRESS, read_progress
 
 log = logging.getLogger(__name__)
 
-
-async def of_run(backend: Backend, run: str) -> Prompting:
-    """How a run prompts its model."""
-    settings = await backend.call(results.read_settings, run)
-    prompt = await backend.call(results.read_system_prompt, run) if "system_prompt_file" in settings else None
-    return Prompting(prompt, settings["sampling"]["template"], settings["sampling"]["tool_format"])
+T = TypeVar("T")
 
 
-async def of_folder(model: str) -> Prompting:
-    """How an exported model was prompted. Its template variables are not listed, as its chat template holds them."""
-    record = await threaded(read_export)(Path(model))
+async def settings_of_run(backend: Backend, run: str) -> dict[str, Any]:
+    """A run's settings as JSON values. If they are damaged, this warns and returns none."""
+    lost = "settings, with its template variables and tool format,"
+    return await _unless_damaged(backend.call(results.read_settings, run), lost) or {}
+
+
+async def of_run(backend: Backend, run: str, settings: Mapping[str, Any]) -> Prompting:
+    """How a run with these settings prompts its model. A damaged system prompt is left out, with a warning."""
+    prompt = None
+    if not settings or "system_prompt_file" in settings:
+        prompt = await _unless_damaged(backend.call(results.read_system_prompt, run), "system prompt")
+    return Prompting.of_settings(settings, prompt or None)
+
+
+@threaded
+def of_folder(model: str) -> Prompting:
+    """How an export, or a copy of a checkpoint, was prompted. An export's variables are in its chat template."""
+    folder = Path(model)
+    if folder.is_absolute() and (folder / PROGRESS).is_file():
+        if recorded := read_progress(folder).get("prompting"):
+            return Prompting(**recorded)
+        log.warning("%s does not say how it was prompted in training. Name its run, or give the same settings", folder)
+    record = read_export(folder)
     return Prompting(record.system_prompt, tool_format=record.tool_format)
 
 
 def checkpoint_at(model: str) -> str | None:
-    """RUN@STEP, if `model` is the path of a checkpoint in this machine's home, as `Run.weights` is."""
-    path = Path(model)
+    """RUN@STEP, if `model` is the path of a checkpoint in this machine's home, as `Run.weights` is, or links to one."""
+    if not Path(model).is_absolute():
+        return None
+    path = Path(model).resolve()
     step = re.fullmatch(r"step-(\d+)", path.name)
     run = RunFolder(path.parent.parent.name)
     if step and run.checkpoints.path(int(step[1])).resolve() == path:
@@ -73,18 +94,35 @@ async def warn_of_prompt_settings_not_inherited(backend: Backend, settings: Sett
     """Warn if a run would start from weights that were trained with settings that it does not give."""
     source = settings.checkpoints.start_from or settings.model
     with suppress(InputError, NotFound):  # starting the run reports those
-        if settings.checkpoints.start_from and "/" not in source:
-            trained = await of_run(backend, checkpoint_name(source)[0])
-        elif checkpoint := checkpoint_at(source):
-            trained = await of_run(LocalBackend(), checkpoint_name(checkpoint)[0])
-        else:
-            trained = await of_folder(source)
+        trained = await _of_source(backend, source, may_be_run=bool(settings.checkpoints.start_from))
         if names := _setting_names(_not_given(trained, settings)):
             log.warning(
                 "%s was trained with %s, which this run does not take from it. To prompt it as before, set the same",
                 source,
                 ", ".join(names),
             )
+
+
+async def _of_source(backend: Backend, source: str, *, may_be_run: bool) -> Prompting:
+    """How the weights that a run starts from were prompted."""
+    if checkpoint := checkpoint_at(source):
+        backend = LocalBackend()
+        source = checkpoint
+    elif "/" in source or not may_be_run:
+        return await of_folder(source)
+    run, _ = checkpoint_name(source)
+    return await of_run(backend, run, await settings_of_run(backend, run))
+
+
+async def _unless_damaged(reading: Awaitable[T], what: str) -> T | None:
+    """The result of reading one of a run's files or, with a warning, None if that is damaged."""
+    try:
+        return await reading
+    except RollyardError as error:
+        if error.code != Damaged.code:  # an error from a server keeps its code, but not its class
+            raise
+        log.warning("The run's %s cannot be used: %s", what, error)
+        return None
 
 
 def _not_given(trained: Prompting, given: Settings) -> Prompting:

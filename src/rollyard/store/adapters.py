@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ CHAT_TEMPLATE = "chat_template.jinja"
 NAMED_CHAT_TEMPLATES = "additional_chat_templates"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
-VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*")
+VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt")
 """Patterns for the files that hold a tokenizer's tokens. A folder with none of them has no tokenizer of its own."""
 _TOKENIZER_FILES = (
     *VOCABULARY_FILES,
@@ -40,12 +42,19 @@ _TOKENIZER_FILES = (
     f"{NAMED_CHAT_TEMPLATES}/*.jinja",
     GENERATION_CONFIG,
 )
+_SAVED_NAME = re.compile(rf"\w[\w.]*|{NAMED_CHAT_TEMPLATES}/\w[^/]*")
+"""The form of the names that transformers saves. It leaves out hidden files, and copies such as `x (1).model`."""
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """Whether a path within a model's folder is of its tokenizer, its chat templates or its generation config."""
+    return bool(_SAVED_NAME.fullmatch(name)) and any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES)
 
 
 def tokenizer_files(folder: Path) -> list[str]:
     """The relative paths of a folder's tokenizer, chat templates and generation config. It may have none of them."""
     files = {file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file()}
-    return sorted(file.relative_to(folder).as_posix() for file in files)
+    return sorted(filter(is_tokenizer_file, (file.relative_to(folder).as_posix() for file in files)))
 
 
 def read_chat_template(folder: Path) -> str | dict[str, str] | None:

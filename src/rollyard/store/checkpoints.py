@@ -12,6 +12,7 @@ from rollyard.store.files import entries, flush
 from rollyard.store.verification import Inspection, inspect_checkpoint, read_progress, write_progress
 
 _NAME = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,9})")
+_SPARE_NAME = re.compile(rf"{_NAME.pattern}\.kept-[0-9a-f]{{4}}")
 
 
 class Checkpoints:
@@ -25,12 +26,18 @@ class Checkpoints:
         steps = (_step_of(path) for path in entries(self._folder))
         return sorted(step for step in steps if step)
 
+    def last(self) -> Path | None:
+        """The folder of the latest checkpoint. Unlike `steps`, this reads no earlier one."""
+        latest_first = sorted(entries(self._folder), key=lambda path: (len(path.name), path.name), reverse=True)
+        return next(filter(_step_of, latest_first), None)
+
     def has(self, step: int) -> bool:
         return _step_of(self.path(step)) == step
 
     def strays(self) -> list[Path]:
         """What else is in the folder, such as a user's copy of a checkpoint."""
         others = (path for path in entries(self._folder) if not (_step_of(path) or _is_partial(path)))
+        others = (path for path in others if not _SPARE_NAME.fullmatch(path.name))
         return [path for path in others if path.exists()]  # a live run may have just pruned it
 
     def path(self, step: int) -> Path:
@@ -40,8 +47,8 @@ class Checkpoints:
         """The training progress that was saved with a checkpoint. Empty if that is damaged."""
         return read_progress(self.path(step))
 
-    def inspect(self, step: int, *, thorough: bool | Collection[str] = False) -> Inspection:
-        return inspect_checkpoint(self.path(step), thorough=thorough)
+    def inspect(self, step: int, *, thorough: bool = False, thorough_for: Collection[str] = ()) -> Inspection:
+        return inspect_checkpoint(self.path(step), thorough=thorough, thorough_for=thorough_for)
 
     @contextmanager
     def staging(self, step: int) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 An episode's id is its file's name and its line's index, such as `step-000012:3`.
 """
 
+import glob
 import os
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -20,6 +21,11 @@ _EPISODE_ID = re.compile(r"(step-\d{6,9}|eval-\d{6,9}-\d{1,9}):(\d{1,9})")
 _FILE_NAME = re.compile(r"(step-[0-9]{6,9}|eval-[0-9]{6,9}-[0-9]{1,9})\.jsonl")
 _MAX_COUNTED_BYTES = 64 << 10
 """A larger file is checked by its last byte alone, since a cut is unlikely to fall on a line break."""
+_KEYS = {
+    *("group", "env", "task", "seed", "outcome", "reward", "error", "retries", "seconds", "grades", "calls"),
+    *("messages", "preamble", "turns", "advantage", "fate"),
+}
+"""The keys that every release has stored. A line that lacks one is damaged."""
 
 
 class Episodes:
@@ -83,7 +89,8 @@ class Episodes:
 
     def names(self) -> list[str]:
         """The names of the episode files, in the order in which they were written."""
-        return sorted((file.stem for file in entries(self._folder) if _FILE_NAME.fullmatch(file.name)), key=_sort_key)
+        matches = map(_FILE_NAME.fullmatch, glob.iglob("*", root_dir=self._folder))  # noqa: PTH207 (paths are slow)
+        return sorted((match[1] for match in matches if match), key=_sort_key)
 
     def strays(self) -> list[Path]:
         """What else is in the folder, such as a user's copy of a file."""
@@ -116,8 +123,12 @@ class Episodes:
     def _decoded(self, name: str, index: int, line: bytes) -> Iterator[dict[str, Any]]:
         """Yield the episode on a line, unless the line is damaged."""
         try:
-            yield {"id": f"{name}:{index}", "step": step_of(name)} | decode(line, self._path(name))
+            row = decode(line, self._path(name))
         except Damaged:
+            row = {}
+        if row.keys() >= _KEYS and all(call.keys() >= {"name", "error"} for call in row["calls"]):
+            yield {"id": f"{name}:{index}", "step": step_of(name)} | row
+        else:
             self._met_damage.setdefault(name, f"is damaged in line {index + 1}")
 
     def _shortfall(self, name: str, expected: int | None) -> str | None:
@@ -157,6 +168,12 @@ def _sort_key(name: str) -> tuple[int, ...]:
 def step_of(name: str) -> int:
     """The step in a file's name."""
     return _sort_key(name)[0]
+
+
+def step_of_episode(id: str) -> int | None:
+    """The step in an episode's id, or None if the text is not an id."""
+    match = _EPISODE_ID.fullmatch(id)
+    return step_of(match[1]) if match else None
 
 
 def stored(episode: EpisodeRecord) -> dict[str, Any]:

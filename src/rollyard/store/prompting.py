@@ -28,6 +28,12 @@ class Prompting:
     template: Mapping[str, Any] = field(default_factory=dict)
     tool_format: ToolFormat = "auto"
 
+    @staticmethod
+    def of_settings(values: Mapping[str, Any], system_prompt: str | None) -> "Prompting":
+        """The part of a run's settings, given as JSON values, that goes with its weights."""
+        sampling = values.get("sampling", {})
+        return Prompting(system_prompt, sampling.get("template", {}), sampling.get("tool_format", "auto"))
+
 
 @dataclass(frozen=True)
 class ExportRecord:

@@ -23,7 +23,7 @@ from pydantic import TypeAdapter, ValidationError
 from rollyard.base.escapes import spell_out
 from rollyard.base.home import home
 from rollyard.base.locks import Lock, try_lock
-from rollyard.base.textfiles import read_toml
+from rollyard.base.textfiles import read_text, read_toml
 from rollyard.base.validation import validate
 from rollyard.config import Settings
 from rollyard.errors import InputError
@@ -44,6 +44,17 @@ _TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 _DERIVED_FIELDS = ("folder", "weights")
 """The fields of a `Run` that are computed on reading, and not stored."""
 _UNREADABLE = (Damaged, ValidationError, FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
+_SETTINGS_END = "# end"
+_SETTINGS_NOTE = f'# Without its line "{_SETTINGS_END}", this file counts as cut short.'
+_STEP_KEYS = {"step", "seconds", "training_seconds", "version", "loss", "grad_norm", "trained_tokens"}
+_SFT_STEP_KEYS = {*_STEP_KEYS, "epoch", "rows", "learning_rate"}
+_RL_STEP_KEYS = {
+    *_STEP_KEYS,
+    *("sampling_seconds", "environment_seconds", "episodes", "dropped", "reward", "rewards", "outcomes", "tools"),
+    *("errors", "reward_range", "groups", "groups_with_signal", "envs", "fates", "staleness", "retries", "turns"),
+    *("sampled_tokens", "entropy", "kl", "logprob_gap", "drift", "flat_tokens", "computed_tokens", "perfect"),
+}
+"""The metrics that every release has stored. A line that lacks one is damaged."""
 
 
 class RunFolder:
@@ -83,15 +94,13 @@ class RunFolder:
 
     def read(self) -> Run:
         """The run as last saved. Its state may be "running" even though its process has died: see `current`."""
-        try:
-            run = _run_validator().validate_python(read_json(self.record) | {"folder": ""})
-        except _UNREADABLE:
+        run = self._recorded()
+        if not run:
             if not self._indexed:
-                raise Damaged(f"{self.record} is missing or damaged") from None
+                raise Damaged(f"{self.record} is missing or damaged")
             run = self._pieced_together(self._indexed)
-        steps = self.checkpoints.steps()
-        weights = str(self.checkpoints.path(steps[-1])) if steps else None
-        return replace(run, folder=str(self.path), weights=weights)
+        weights = self.checkpoints.last()
+        return replace(run, folder=str(self.path), weights=str(weights) if weights else None)
 
     def current(self) -> Run:
         """Read the run, first marking it as failed if its state is "running" but its process has died."""
@@ -111,6 +120,8 @@ class RunFolder:
 
     def save(self, run: Run) -> Run:
         fields = {name: value for name, value in asdict(run).items() if name not in _DERIVED_FIELDS}
+        if not self._recorded():  # any checkpoints have lost their evaluations with it
+            fields["unranked"] = self.checkpoints.steps()
         write_json(self.record, self._stored() | fields)
         return run
 
@@ -140,12 +151,11 @@ class RunFolder:
         """The run's saved settings. `system_prompt_file` points to the run's own copy of the prompt."""
         try:
             values = read_toml(self.settings_file)
+            if _is_cut(read_text(self.settings_file), values):
+                raise Damaged(f"{self.settings_file} is cut short")
+            settings = validate(Settings, values, self.settings_file)
         except InputError as error:
             raise Damaged(str(error)) from None
-        # A file that was cut can still be valid TOML, and then defaults would take the place of the lost settings.
-        if "shard" not in values.get("cluster", {}):
-            raise Damaged(f"{self.settings_file} is cut short: it lacks its last setting, cluster.shard")
-        settings = validate(Settings, values, self.settings_file)
         prompt_file = self.path / settings.system_prompt_file if settings.system_prompt_file else None
         return settings.model_copy(update={"system_prompt_file": prompt_file})
 
@@ -156,7 +166,7 @@ class RunFolder:
             prompt_file = Path(self.system_prompt.name)
             write_text(self.system_prompt, system_prompt)
         settings = settings.model_copy(update={"system_prompt_file": prompt_file})
-        write_text(self.settings_file, f"# format = {FORMAT}\n{settings.as_toml()}")
+        write_text(self.settings_file, f"# format = {FORMAT}\n{_SETTINGS_NOTE}\n{settings.as_toml()}{_SETTINGS_END}\n")
 
     def record_inputs(self) -> None:
         """Record the checksums of the system prompt and the demonstrations, which a resumed run reads again."""
@@ -171,7 +181,8 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         """The metrics of each step, but for any whose line is damaged."""
-        return read_lines(self.metrics_file, skip_damaged=True)
+        rows = read_lines(self.metrics_file, skip_damaged=True)
+        return [row for row in rows if row.keys() >= _RL_STEP_KEYS or row.keys() >= _SFT_STEP_KEYS]
 
     def add_metrics(self, metrics: dict[str, Any]) -> None:
         append_line(self.metrics_file, metrics)
@@ -183,9 +194,16 @@ class RunFolder:
         last = [stored["step"]] if stored.get("state") == "completed" and stored.get("step") else []
         return sorted({*stored.get("checkpoints", last), *self.checkpoints.steps()})
 
+    def unranked_checkpoints(self) -> set[int]:
+        """The steps of the checkpoints whose evaluations or metrics were lost. Any of them may be the best."""
+        without_evaluations = self._stored().get("unranked", [])
+        with_metrics = {row["step"] for row in self.metrics()}
+        return {step for step in self.checkpoints.steps() if step in without_evaluations or step not in with_metrics}
+
     def keep_checkpoints(self, steps: Collection[int]) -> None:
         """Delete all other checkpoints, and record which ones there should be."""
-        self._store(checkpoints=sorted(steps))
+        unranked = [step for step in self._stored().get("unranked", []) if step in steps]
+        self._store(checkpoints=sorted(steps), unranked=unranked)
         self.checkpoints.keep_only(steps)
 
     def verify_checkpoint(self, step: int, parts: Collection[Part], *, thorough: bool) -> None:
@@ -264,6 +282,14 @@ class RunFolder:
             with suppress(OSError):
                 handler.close()
 
+    def _recorded(self) -> Run | None:
+        """The run as `run.json` has it, or None if that is missing or damaged."""
+        with suppress(*_UNREADABLE):
+            record = read_json(self.record)
+            if "evals" in record:  # their default would hide the loss
+                return _run_validator().validate_python(record | {"folder": ""})
+        return None
+
     def _stored(self) -> dict[str, Any]:
         """The content of `run.json`, which has more than the fields of a `Run`. Empty if it is damaged."""
         with suppress(*_UNREADABLE):
@@ -277,11 +303,19 @@ class RunFolder:
         """The run as the database and its other files describe it."""
         steps = [*self.checkpoints.steps(), *(row["step"] for row in self.metrics())]
         run = replace(indexed, state="failed", reason=RECORD_DAMAGED, step=max(steps, default=0))
-        with suppress(Damaged, InputError):
+        with suppress(Damaged):
             settings = self.settings()
             envs = [ref.id for ref in settings.env]
             run = replace(run, method=settings.method, envs=envs, max_steps=settings.max_steps)
         return run
+
+
+def _is_cut(text: str, values: dict[str, Any]) -> bool:
+    """Whether `settings.toml` was cut. It may still be valid TOML, in which defaults would replace the lost keys."""
+    lines = text.splitlines()
+    if _SETTINGS_NOTE in lines:
+        return _SETTINGS_END not in lines
+    return "shard" not in values.get("cluster", {})  # the last key that the first release wrote
 
 
 def _fresh_line_prefix(log: Path) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollyard.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from rollyard.store.adapters import CHAT_TEMPLATE, TOKENIZER_CONFIG, is_tokenizer_file, tokenizer_files
 from rollyard.store.files import Damaged, now, read_json, write_json
 from rollyard.store.integrity import MISSING, Fingerprint, damage_of, fingerprint
 
@@ -26,13 +27,8 @@ TO_LOAD: tuple[Part, ...] = ("weights", "tokenizer")
 TO_RESUME: tuple[Part, ...] = ("weights", "training state")
 
 _SHARD_INDEX = "model.safetensors.index.json"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 _WEIGHTS_NAME = re.compile(
     r"(adapter_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|\w+\.py"
-)
-_TOKENIZER_NAME = re.compile(
-    r"(tokenizer|tokenizer_config|generation_config|special_tokens_map|added_tokens|vocab)\.json"
-    r"|(vocab|merges)\.txt|\w[\w.]*\.model|(chat_template|additional_chat_templates/\w+)\.jinja"
 )
 
 
@@ -54,6 +50,8 @@ def write_progress(folder: Path, progress: Mapping[str, Any]) -> None:
     """Write a finished checkpoint's `checkpoint.json`, with a checksum of every file and of its own content."""
     files = {name: fingerprint(folder / name) for name in _file_names(folder)}
     record = {"created": now(), **progress, "files": files}
+    if ADAPTER_CONFIG in files:
+        record["adapter_sha256"] = _adapter_checksum(folder)
     write_json(folder / PROGRESS, record | {"sha256": _checksum(record)})
 
 
@@ -69,16 +67,17 @@ def read_progress(folder: Path) -> dict[str, Any]:
     return record
 
 
-def inspect_checkpoint(folder: Path, *, thorough: bool | Collection[str]) -> Inspection:
-    """Check every file of a checkpoint. `thorough` says whether to read all their bytes, or names the files to read."""
+def inspect_checkpoint(folder: Path, *, thorough: bool, thorough_for: Collection[str] = ()) -> Inspection:
+    """Check every file of a checkpoint. `thorough` reads all their bytes, and `thorough_for` those of some files."""
     present = _file_names(folder)
     progress = read_progress(folder)
     expected: dict[str, Fingerprint | None] = progress.get("files") or dict.fromkeys(_usual_files(folder, present))
     damage = {}
     for name, recorded in expected.items():
-        read_all = thorough if isinstance(thorough, bool) else name in thorough
-        if problem := damage_of(folder / name, recorded, thorough=read_all):
+        if problem := damage_of(folder / name, recorded, thorough=thorough or name in thorough_for):
             damage[name] = problem
+    if ADAPTER_CONFIG in damage and progress.get("adapter_sha256") == _adapter_checksum(folder):
+        del damage[ADAPTER_CONFIG]
     if not progress:
         damage[PROGRESS] = "is cut short or corrupt" if PROGRESS in present else MISSING
     own = {*expected, PROGRESS}
@@ -117,10 +116,17 @@ def refusal(
 
 
 def verify_folder(folder: Path) -> None:
-    """Raise if a folder that a user named is a checkpoint with damaged weights or tokenizer. Other folders pass."""
-    if not read_progress(folder):
+    """Raise if a folder that a user named is a checkpoint with damaged weights or tokenizer. Other folders pass.
+
+    A copy may leave out the whole tokenizer or, if it has no checksums, any of its files.
+    """
+    progress = read_progress(folder)
+    if not progress:
         return
-    if damage := damage_to(TO_LOAD, inspect_checkpoint(folder, thorough=True).damage):
+    damage = damage_to(TO_LOAD, inspect_checkpoint(folder, thorough=True).damage)
+    if "files" not in progress or not tokenizer_files(folder):
+        damage = {name: problem for name, problem in damage.items() if problem != MISSING or part_of(name) == "weights"}
+    if damage:
         raise Damaged(
             f"the checkpoint in {folder} is damaged: {describe(damage)}. "
             "`rollyard runs checkpoints` lists its run's others"
@@ -131,12 +137,12 @@ def part_of(name: str) -> Part:
     """The part of a checkpoint that a file belongs to."""
     if name in (OPTIMIZER, PROGRESS):
         return "training state"
-    return "tokenizer" if _TOKENIZER_NAME.fullmatch(name) else "weights"
+    return "tokenizer" if is_tokenizer_file(name) else "weights"
 
 
 def _usual_files(folder: Path, present: Collection[str]) -> list[str]:
     """The files that a checkpoint should have, judged without a record of them."""
-    names = {name for name in present if _WEIGHTS_NAME.fullmatch(name) or _TOKENIZER_NAME.fullmatch(name)}
+    names = {name for name in present if _WEIGHTS_NAME.fullmatch(name) or is_tokenizer_file(name)}
     is_whole_model = any(name == "config.json" or name.startswith("model") for name in names)
     if not is_whole_model:
         names |= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
@@ -145,9 +151,9 @@ def _usual_files(folder: Path, present: Collection[str]) -> list[str]:
         names |= {"config.json", _SHARD_INDEX, *shards}
     else:
         names |= {"config.json", "model.safetensors"}
-    names |= {OPTIMIZER, "tokenizer.json", _TOKENIZER_CONFIG}
-    if "chat_template" not in _json_or_empty(folder / _TOKENIZER_CONFIG):
-        names.add("chat_template.jinja")
+    names |= {OPTIMIZER, "tokenizer.json", TOKENIZER_CONFIG}
+    if "chat_template" not in _json_or_empty(folder / TOKENIZER_CONFIG):
+        names.add(CHAT_TEMPLATE)
     return sorted(names)
 
 
@@ -161,6 +167,13 @@ def _file_names(folder: Path) -> list[str]:
     with suppress(FileNotFoundError):  # a live run may be pruning it
         return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
     return []
+
+
+def _adapter_checksum(folder: Path) -> str:
+    """A checksum of an adapter's config without the place of its base model, which a user edits after moving that."""
+    config = _json_or_empty(folder / ADAPTER_CONFIG)
+    config.pop("base_model_name_or_path", None)
+    return _checksum(dict(sorted(config.items())))
 
 
 def _checksum(record: Mapping[str, Any]) -> str:

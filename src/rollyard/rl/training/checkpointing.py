@@ -14,11 +14,13 @@ from typing import Any
 import anyio
 from pydantic import TypeAdapter
 
+from rollyard.base.textfiles import read_text
 from rollyard.config import Settings
 from rollyard.engine.learning.interface import Learner
 from rollyard.errors import RollyardError, TrainerLost, one_line
 from rollyard.records import Message
 from rollyard.rl.training.early_stopping import EarlyStop, StoppingState
+from rollyard.store.prompting import Prompting
 from rollyard.store.runs import RunFolder
 from rollyard.store.verification import TO_RESUME
 
@@ -71,6 +73,8 @@ class Checkpointer:
         self._folder = folder
         self._learner = learner
         self._settings = settings
+        system_prompt = read_text(settings.system_prompt_file) if settings.system_prompt_file else None
+        self._prompting = Prompting.of_settings(settings.as_values(), system_prompt)
 
     async def restore(self, task_counts: Sequence[int | None]) -> Progress:
         """Load the last checkpoint, or else any weights from `start_from`. Returns the progress to continue from.
@@ -104,10 +108,11 @@ class Checkpointer:
         checkpoints = self._folder.checkpoints
         if not progress.step or checkpoints.has(progress.step):
             return
+        record = progress.as_stored() | {"prompting": asdict(self._prompting)}
         try:
             with anyio.CancelScope(shield=True), checkpoints.staging(progress.step) as staging_folder:
                 await self._learner.save(staging_folder)
-                await anyio.to_thread.run_sync(checkpoints.commit, progress.step, progress.as_stored())
+                await anyio.to_thread.run_sync(checkpoints.commit, progress.step, record)
         except TrainerLost:
             raise
         except Exception as error:  # each library raises its own type of error for a full disk
@@ -118,14 +123,15 @@ class Checkpointer:
             ) from None
 
     def prune(self) -> None:
-        """Delete all checkpoints but the best one and the latest `checkpoints.keep`.
+        """Delete all checkpoints but the best one, the latest `checkpoints.keep`, and any whose scores were lost.
 
         A damaged checkpoint does not take a whole one's place.
         """
         checkpoints = self._folder.checkpoints
         steps = checkpoints.steps()
         whole_steps = [step for step in steps if not checkpoints.inspect(step).damage]
-        self._folder.keep_checkpoints(self._latest_and_best(steps) | self._latest_and_best(whole_steps))
+        kept = self._latest_and_best(steps) | self._latest_and_best(whole_steps)
+        self._folder.keep_checkpoints(kept | self._folder.unranked_checkpoints())
 
     def _latest_and_best(self, steps: list[int]) -> set[int]:
         latest = set(steps[-self._settings.checkpoints.keep :])

@@ -16,7 +16,7 @@ from rollyard.control.search_charts import search_charts
 from rollyard.errors import InputError, NotFound
 from rollyard.records import Fate, Outcome, Report, Run, State
 from rollyard.server.dashboard import curves, tokens
-from rollyard.store import survey
+from rollyard.store.damage import ALL_STEPS, episode_damage
 from rollyard.store.episodes import file_name
 from rollyard.store.files import Damaged
 from rollyard.store.runs import RunFolder
@@ -249,7 +249,7 @@ async def _find_episode(request: PageRequest) -> tuple[Run, RunFolder, list[dict
 
 @threaded
 def _episode_damage(run: Run, folder: RunFolder, step: int | None = None) -> list[str]:
-    return survey.episode_damage(folder, run, folder.metrics(), step)
+    return episode_damage(folder, run, folder.metrics(), ALL_STEPS if step is None else [step])
 
 
 def _evaluation_file(run: Run, report: Report) -> str:

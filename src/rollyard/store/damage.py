@@ -2,13 +2,14 @@
 
 import glob
 import os
+import re
+import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from rollyard.errors import InputError
 from rollyard.records import Run
 from rollyard.store.episodes import file_name, step_of
 from rollyard.store.files import Damaged, entries, is_partial
@@ -22,7 +23,9 @@ _OWN_NAMES = {
     *("run.json", "settings.toml", "system_prompt.txt", "demonstrations.jsonl", "metrics.jsonl", "tokenizer.json"),
     *("log.txt", "lock", "stop", "reserve", "episodes", "checkpoints", "start", "adapters", "work", "wandb"),
 }
+_SET_ASIDE_NAME = re.compile(r"after-step-[0-9]+-\w{8}")
 _ENDING_BYTES = 256 << 10
+ALL_STEPS = range(sys.maxsize)
 
 
 def damaged_files(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:
@@ -32,7 +35,7 @@ def damaged_files(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:
         found.append(f"{folder.record.name} is missing or damaged")
     try:
         found += start_damage(folder, TO_LOAD, thorough=False)
-    except (Damaged, InputError) as error:  # from reading the settings
+    except Damaged as error:  # from reading the settings
         found.append(str(error).replace(f"{folder.path}{os.sep}", ""))
     found += [f"{name} {problem}" for name, problem in folder.input_damage(thorough=False).items()]
     found += metrics_damage(folder, run, metrics)
@@ -45,7 +48,7 @@ def damaged_files(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:
 
 def stray_files(folder: RunFolder) -> list[str]:
     """The paths, from the run's folder, of what Rollyard does not use: in that folder, or beside it under its id."""
-    strays = [path for path in entries(folder.path) if path.name not in _OWN_NAMES and not is_partial(path)]
+    strays = [path for path in entries(folder.path) if not _is_own(path)]
     strays += folder.checkpoints.strays()
     for step in folder.checkpoints.steps():
         strays += [folder.checkpoints.path(step) / name for name in folder.checkpoints.inspect(step).strays]
@@ -73,8 +76,10 @@ def metrics_damage(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:
     return [f"{folder.metrics_file.name} has lost {_name_steps(missing)}"] if missing else []
 
 
-def episode_damage(folder: RunFolder, run: Run, metrics: Metrics, step: int | None = None) -> list[str]:
-    """What is wrong with the episode files of one step, or of all. It includes the damage that reading has met."""
+def episode_damage(
+    folder: RunFolder, run: Run, metrics: Metrics, steps: Container[int] = ALL_STEPS, skip: Container[str] = ()
+) -> list[str]:
+    """What is wrong with the episode files of these steps, but for those in `skip`. It includes what reading met."""
     counts: dict[str, int | None] = dict.fromkeys(folder.episodes.names())
     if run.method == "rl":
         counts |= dict.fromkeys(file_name(finished) for finished in range(1, run.step + 1))
@@ -85,7 +90,7 @@ def episode_damage(folder: RunFolder, run: Run, metrics: Metrics, step: int | No
         if report.episodes:
             counts[file_name(evaluated_step, reports_by_step[evaluated_step])] = report.episodes
         reports_by_step[evaluated_step] += 1
-    wanted = {name: count for name, count in counts.items() if step in (None, step_of(name))}
+    wanted = {name: count for name, count in counts.items() if step_of(name) in steps and name not in skip}
     return [f"{file.relative_to(folder.path)} {problem}" for file, problem in folder.episodes.damage(wanted).items()]
 
 
@@ -97,6 +102,10 @@ def log_damage(folder: RunFolder, run: Run) -> list[str]:
     if has_logged_end and f"Run {run.id} {run.state}".encode() not in _ending(folder.log, _ENDING_BYTES):
         return [f"{folder.log.name} is cut short"]
     return []
+
+
+def _is_own(path: Path) -> bool:
+    return path.name in _OWN_NAMES or is_partial(path) or bool(_SET_ASIDE_NAME.fullmatch(path.name))
 
 
 def _checkpoint_damage(folder: RunFolder) -> Iterator[str]:
