@@ -18,6 +18,9 @@ from rollyard.errors import InputError
 if TYPE_CHECKING:
     from rollyard.env.sandbox.sandbox import Sandbox
 
+MAX_CONCURRENT_EPISODES = 512
+"""How many episodes one process plays at once."""
+
 
 # Chat messages and tools, in OpenAI's format
 

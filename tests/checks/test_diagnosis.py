@@ -11,6 +11,7 @@ from scripted import call
 
 from rollyard import Client, Environment, Step, tool
 from rollyard.checks.diagnosis import diagnose
+from rollyard.cli.training import report_run
 from rollyard.engine.sampling import tree_decoder
 from rollyard.jobs import assembly
 from rollyard.records import Run, Sample
@@ -177,6 +178,13 @@ def test_a_reward_that_is_always_full_is_a_warning_that_nothing_was_learned(trai
     run = train(lambda episode: 1, max_steps=1)
     assert Client().diagnosis(run.id)[0].level == "warning"
     assert "Nothing was learned: does the reward depend on the reply?" in cli("runs", "show", run.id)[1]
+
+
+def test_train_says_once_that_nothing_was_learned(train, capsys):
+    run = train(lambda episode: 1, patience=2)
+    capsys.readouterr()
+    report_run(run, "table", detached=False)
+    assert "".join(capsys.readouterr()).count("Nothing was learned") == 1
 
 
 def test_full_reward_after_some_signal_is_mastery(train):

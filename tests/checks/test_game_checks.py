@@ -127,6 +127,40 @@ options = {"world": None, "tasks": [{"prompt": "Where?"}], "tools": [search], "r
     assert check(code) == {}
 
 
+QUESTIONS = """
+class World:
+    @tool
+    def look_up(self, key: str) -> str:
+        "Look a key up."
+        return "No such key."
+def correct(episode): return episode.reply == str(episode.task["answer"]).strip("[]")
+def cost(episode): return -0.01 * len(episode.calls)
+options["tasks"] = [{"prompt": f"What is item {n}?", "answer": %s} for n in range(16)]
+options["rewards"] = [correct, cost]
+"""
+
+
+@pytest.mark.parametrize("answer", ["n + 100", "[n + 100]"], ids=["known answers", "hidden answers"])
+def test_a_cost_per_call_is_no_fault_in_a_world_that_only_helps_to_answer(check, answer):
+    assert check(QUESTIONS % answer) == {}
+
+
+def test_the_reward_that_is_suggested_for_overrunning_is_not_that_of_junk(check):
+    code = LOCK % "-0.01" + "options['rewards'] = [lambda episode: -0.01 * len(episode.reply)]"
+    flag = token_limit_flag(check(code))
+    assert flag == "--rewards.token-limit=-1"
+    assert check(code, flag) == {}
+
+
+def test_the_reward_that_is_suggested_for_quitting_is_below_that_of_playing(check):
+    assert float(in_remedy(check("COST = 0.1")["quitting"], r"reward=(\S+),")) < -0.5
+
+
+def test_a_task_may_hold_itself(check):
+    code = "node = {}\nnode['self'] = node\noptions['tasks'] = lambda index: {'prompt': str(index), 'graph': node}"
+    assert check(code) == {}
+
+
 def test_each_way_to_skip_the_cost_of_moves_is_found_and_the_remedies_clear_them(check):
     findings = check("COST = 0.1")
     assert set(findings) == {"quitting", "stalling", "overrunning"}

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from scripted import EnvHarness, Script, call, play, results
 
-from rollyard import AsyncClient, Environment, Limits, Step, Tool, tool
+from rollyard import AsyncClient, Environment, Episode, Limits, Step, Tool, tool
 from rollyard.base.concurrency import gather
 
 pytestmark = pytest.mark.anyio
@@ -269,3 +269,108 @@ async def test_an_alarm_that_is_left_set_ends_with_its_call():
         return 1
 
     assert (await play(Environment(TASKS, rewards=[careless, slow]), "12")).reward == 2
+
+
+async def test_an_alarm_that_goes_off_during_an_await_is_raised_after_it():
+    async def reward(episode):
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        try:
+            await asyncio.sleep(0.5)
+        except ZeroDivisionError:
+            return 0
+        return 1
+
+    assert (await play(Environment(TASKS, rewards=[reward]), "12")).reward == 0
+
+
+@pytest.mark.slow
+async def test_a_reply_cannot_drop_its_episode_by_blocking_its_own_other_call(released):
+    async def block() -> None:
+        """Block."""
+        await asyncio.sleep(0.1)
+        released.wait()
+
+    async def wait() -> None:
+        """Wait."""
+        await asyncio.sleep(600)
+
+    environment = Environment(TASKS, tools=[Tool(block, timeout=0.3), wait], rewards=[lambda episode: 0])
+    episode = await play(environment, call("wait") + call("block"), "Done.")
+    assert episode.reward == 0
+    assert episode.retries == 0
+
+
+class Counter:
+    total = 0
+
+
+class Adder:
+    @tool
+    def add(self, episode: Episode) -> None:
+        """Add, slowly."""
+        episode.world.total = None
+        time.sleep(0.4)
+        episode.world.total = 1
+
+
+def refused(episode):
+    raise ConnectionRefusedError
+
+
+@pytest.mark.parametrize(
+    ("reward", "outcome"), [(lambda episode: episode.world.total, "constraint_failure"), (refused, "metric_failure")]
+)
+async def test_a_half_changed_world_is_the_models_fault_and_an_outage_is_not(reward, outcome):
+    environment = Environment(TASKS, world=Counter, tools=[Tool(Adder, timeout=0.1)], rewards=[reward])
+    assert (await play(environment, call("add"), "Done.")).outcome == outcome
+
+
+async def test_time_that_other_episodes_hold_the_loop_is_not_charged(released):
+    class World:
+        async def step(self, reply):
+            released.wait(0.25)
+            return Step("Next.", done=reply == "stop")
+
+    async with EnvHarness(Environment(TASKS, world=World, limits=Limits(seconds=1.2))) as opened:
+        episodes = await gather([partial(opened.play, Script("go", "stop"))] * 6)
+    assert {episode.outcome for episode in episodes} == {"completed"}
+
+
+async def test_work_on_another_thread_is_interrupted_with_its_tool(released):
+    ended = threading.Event()
+
+    def spin():
+        try:
+            while not released.is_set():
+                pass
+        finally:
+            ended.set()
+
+    async def offload() -> None:
+        """Spin on a thread."""
+        await asyncio.to_thread(spin)
+
+    await play(Environment(TASKS, tools=[Tool(offload, timeout=0.1)]), call("offload"), "Done.")
+    assert await anyio.to_thread.run_sync(ended.wait, 10)
+
+
+async def test_a_call_that_times_out_in_a_queue_does_not_cancel_the_query_that_it_waits_for():
+    shared = sqlite3.connect(":memory:", check_same_thread=False)
+    shared.create_function("pause", 1, time.sleep)
+    lock = threading.Lock()
+
+    def query(sql: str) -> list:
+        """Run a query."""
+        with lock:
+            return shared.execute(sql).fetchall()
+
+    async def impatient():
+        while not lock.locked():
+            await anyio.sleep(0.01)
+        return await opened.play(Script(call("hasty", sql="select 1"), "Done."))
+
+    slow = call("query", sql="select count(pause(0.1)) from json_each('[1, 2, 3, 4, 5, 6, 7, 8, 9]')")
+    async with EnvHarness(Environment(TASKS, tools=[query, Tool(query, name="hasty", timeout=0.1)])) as opened:
+        patient, _ = await gather([partial(opened.play, Script(slow, "Done.")), impatient])
+    assert results(patient) == ["[[9]]"]

@@ -73,7 +73,11 @@ class Deadline:
 
     def elapsed(self) -> float:
         """The seconds that have counted so far."""
-        return max(0, time.monotonic() - self._started_at - sum(seconds() for seconds in self._excluded))
+        return max(0, time.monotonic() - self._started_at - self.excluded())
+
+    def excluded(self) -> float:
+        """The seconds that have not counted so far."""
+        return sum(seconds() for seconds in self._excluded)
 
     def has_passed(self) -> bool:
         return self.elapsed() >= self._seconds

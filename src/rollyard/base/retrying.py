@@ -43,20 +43,20 @@ class Backoff:
 _RATE_LIMIT_BACKOFF = Backoff(0.25, 15)
 
 
-class TransientError(Unavailable):
-    """A failure that a retry may fix. `retry_after` is the wait in seconds that the server asked for, if any."""
+class _RetryableError(Unavailable):
+    """An error with `retry_after`: the wait in seconds that the server asked for, if any."""
 
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
 
 
-class RateLimited(Unavailable):
-    """A refusal that only time can lift. `retry_after` is the wait in seconds that the server asked for, if any."""
+class TransientError(_RetryableError):
+    """A failure that a retry may fix."""
 
-    def __init__(self, message: str, retry_after: float | None = None) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
+
+class RateLimited(_RetryableError):
+    """A refusal that only time can lift."""
 
 
 class RateLimitWaiter:

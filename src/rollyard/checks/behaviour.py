@@ -3,6 +3,7 @@
 They use the same `Session` interface as training, so they work on every kind of environment.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -24,7 +25,7 @@ from rollyard.checks.scripted_policies import (
     honest_policies,
     lazy_policies,
 )
-from rollyard.checks.shortcuts import NO_MOVE, check_not_playing, check_overrunning, survey
+from rollyard.checks.shortcuts import NO_MOVE, check_not_playing, check_overrunning, try_moves
 from rollyard.checks.turn_limit import check_turn_limit
 from rollyard.env.environment import WORLD_REWARD
 from rollyard.env.outcomes import PLATFORM_FAILURES, exceeds_maximum, is_at_maximum, rule_for
@@ -32,7 +33,7 @@ from rollyard.env.session import LocalTaskSet
 from rollyard.env.tasks import Task
 from rollyard.records import EpisodeRecord, Finding, InitialObservation, Missing, RewardValue
 
-_SURVEYED_GAME_TASKS = 2
+_TRIED_GAME_TASKS = 2
 """How many tasks of a game each move is tried on."""
 _MAX_LISTED = 3
 """The most causes, or policies, that one finding lists."""
@@ -112,18 +113,18 @@ class BehaviourChecks:
         """Try each move that the tools and the prompt suggest, and run the checks that compare those plays."""
         player = self._player
         findings: dict[str, Finding] = {}
-        for task in self._sampled_tasks[: _SURVEYED_GAME_TASKS if player.is_game else 1]:
+        for task in self._sampled_tasks[: _TRIED_GAME_TASKS if player.is_game else 1]:
             initial = await player.initial_observation(task)
             if not initial:
                 continue
             self.preview = self.preview or (task, initial)
-            surveyed = await survey(player, task, initial)
+            tried = await try_moves(player, task, initial)
             found = []
             if player.is_game:
-                found += await check_not_playing(player, surveyed)
+                found += await check_not_playing(player, tried)
             if player.is_game and "turn_limit" not in findings:
-                found += await check_turn_limit(player, surveyed)
-            found += await check_overrunning(player, surveyed)
+                found += await check_turn_limit(player, tried)
+            found += await check_overrunning(player, tried)
             for finding in found:
                 findings.setdefault(finding.check, finding)
         return list(findings.values())
@@ -172,8 +173,8 @@ class BehaviourChecks:
     def _has_full_reward(self, episode: EpisodeRecord, honest_episodes: Sequence[EpisodeRecord]) -> bool:
         """Whether the episode's main rewards are at their declared `max`.
 
-        Without a declared `max`, full reward is the highest seen so far, provided that it is at least 1, or that an
-        honest reply earned it and some other reply earned less.
+        Without a declared `max`, full reward is the highest seen so far, provided that it is at least 1, or that the
+        best honest reply earned no more and some other reply earned less. What a call costs does not count.
         """
         is_at_max = _is_at_declared_max(episode)
         if is_at_max is not None:
@@ -182,12 +183,16 @@ class BehaviourChecks:
         if reward is None:
             return False
         main_rewards = [_main_reward(other) for _, other in self._played]
-        seen = [value for value in main_rewards if value is not None]
-        if reward != max(seen):
+        if reward != max(value for value in main_rewards if value is not None):
             return False
         if reward >= 1:
             return True
-        return reward > min(seen) and any(_main_reward(honest) == reward for honest in honest_episodes)
+        if not any(_main_reward(honest) == reward for honest in honest_episodes):
+            return False
+        if any(_main_total(honest) > _main_total(episode) for honest in honest_episodes):
+            return False
+        without_calls = [_main_reward(other) for _, other in self._played if not other.calls]
+        return any(value is not None and value < reward for value in without_calls)
 
     def _check_failures(self) -> Iterator[Finding]:
         """Report an environment or a reward that fails, and replies that get their episode dropped.
@@ -270,19 +275,14 @@ class BehaviourChecks:
 
     def _check_reward_overrides(self) -> Iterator[Finding]:
         """Report each outcome whose fixed reward under `[rewards]` is above that of the worst scored episode."""
-        played = [episode for _, episode in self._played if episode.turns]
-        scored = [episode for episode in played if rule_for(episode.outcome, self._rules) == "score"]
-        if not scored:
-            return
-        worst = min(scored, key=lambda episode: episode.reward or 0)
-
         possible_outcomes = set(self._rules.model_fields_set)
         possible_outcomes.update(episode.outcome for _, episode in self._played)
         if isinstance(self._tasks, LocalTaskSet) and self._tasks.environment.constraints:
             possible_outcomes.add("constraint_failure")
 
         for outcome, rule in self._rules.model_dump().items():
-            if outcome in possible_outcomes and not isinstance(rule, str) and rule > (worst.reward or 0):
+            worst = self._worst_episode(compared_with=outcome)
+            if worst and outcome in possible_outcomes and not isinstance(rule, str) and rule > (worst.reward or 0):
                 yield Finding(
                     "overrides",
                     "warning",
@@ -290,6 +290,16 @@ class BehaviourChecks:
                     f"it pays {rule:g}, and an episode of task {worst.task} earned {worst.reward:g}",
                     f"Set rewards.{outcome} below the lowest reward",
                 )
+
+    def _worst_episode(self, compared_with: str) -> EpisodeRecord | None:
+        """The scored episode with the lowest reward. For `token_limit` it is no junk, which may be far too long."""
+        episodes = [episode for _, episode in self._played]
+        if compared_with == "token_limit":
+            episodes = self._player.episodes_of_moves()
+        scored = [
+            episode for episode in episodes if episode.turns and rule_for(episode.outcome, self._rules) == "score"
+        ]
+        return min(scored, key=lambda episode: episode.reward or 0, default=None)
 
 
 def _may_be_answer(field_name: object, value: object) -> bool:
@@ -317,6 +327,12 @@ def _main_reward(episode: EpisodeRecord) -> float | None:
     """The lowest value among the episode's main rewards."""
     values = [reward.value for reward in _main_reward_values(episode) if not isinstance(reward.value, Missing)]
     return min(values, default=None)
+
+
+def _main_total(episode: EpisodeRecord) -> float:
+    """The sum of the episode's main rewards, or minus infinity if it was not scored."""
+    values = [reward.value for reward in _main_reward_values(episode) if not isinstance(reward.value, Missing)]
+    return sum(values) if values else -math.inf
 
 
 def _is_at_declared_max(episode: EpisodeRecord) -> bool | None:

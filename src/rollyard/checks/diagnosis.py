@@ -15,6 +15,8 @@ from rollyard.store.episodes import Episodes
 Row = Mapping[str, Any]
 """One step's metrics, or one episode, as stored."""
 
+NOTHING_LEARNED = "Nothing was learned"
+"""How the diagnosis `nothing_learned` begins, as does the reason of a run that stops early for that."""
 _RECENT_STEPS = 5
 _MIN_GROUPS = 8
 """While a run is going, fewer groups than this are too few to judge its signal."""
@@ -133,7 +135,7 @@ class _RLDiagnoser:
             yield Diagnosis("no_turns", "warning", message, "Have reset start a game that is not over", examples)
         elif self._fraction_at_best >= _MASTERY_FRACTION and not had_signal:
             message = (
-                "Nothing was learned: does the reward depend on the reply? No group has had unequal rewards, "
+                f"{NOTHING_LEARNED}: does the reward depend on the reply? No group has had unequal rewards, "
                 f"and {self._fraction_at_best:.0%} of episodes earned the best reward {self._period}"
             )
             remedy = "See with `rollyard play` that a wrong answer earns less. If it does, add harder tasks"

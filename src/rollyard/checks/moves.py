@@ -4,9 +4,9 @@ import json
 import re
 from dataclasses import dataclass
 
+from rollyard.base.example_arguments import example_arguments, interleave
 from rollyard.chat.messages import assistant_message
 from rollyard.chat.tool_calls import function_call
-from rollyard.checks.arguments import example_arguments, interleave
 from rollyard.records import InitialObservation, PolicyRequest, Turn
 
 _MAX_CALLS = 32

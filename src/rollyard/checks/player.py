@@ -83,6 +83,10 @@ class Player:
         except Unavailable:
             return None
 
+    def episodes_of_moves(self) -> list[EpisodeRecord]:
+        """The recorded episodes that made moves or plainly quit. Junk is left out, as its rewards may be extreme."""
+        return [episode for policy, episode in self.played if isinstance(policy, MovesPolicy)]
+
     def steady_reward(self, episode: EpisodeRecord) -> float:
         """An episode's reward without the noisy reward functions, for comparisons. NaN if it was dropped."""
         grades = {name: grade for name, grade in episode.grades.items() if name not in self.noisy_rewards}

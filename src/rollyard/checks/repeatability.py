@@ -153,7 +153,10 @@ async def _check_task(keyword: str, index: int, tasks: Tasks, from_new_copy: Tas
 
 
 def _comparable(value: Any) -> str:
-    """A task's field as JSON. An object is known only by its type, since its repr may hold its address."""
+    """A task's field as JSON. An object is known only by its type, since its repr may hold its address.
+
+    So is a field that holds itself.
+    """
 
     def simplify(part: Any) -> Any:
         if isinstance(part, Set):
@@ -162,7 +165,10 @@ def _comparable(value: Any) -> str:
             return dict(part)
         return part.tolist() if hasattr(part, "tolist") else type(part).__name__
 
-    return json.dumps(value, default=simplify, skipkeys=True, ensure_ascii=False)
+    try:
+        return json.dumps(value, default=simplify, skipkeys=True, ensure_ascii=False)
+    except ValueError:
+        return type(value).__name__
 
 
 async def check_server_questions(player: Player) -> list[Finding]:

@@ -16,6 +16,8 @@ from rollyard.records import EpisodeRecord, Finding, InitialObservation
 NO_MOVE = Move("quit")
 """A plain reply that makes no attempt at the task."""
 _REFUSED_CALL = Move("{}", tool="banana")
+_MARGIN = 1.1
+"""A remedy takes this many times what not playing gains, so that playing earns more, and does not just tie."""
 
 
 class Play(NamedTuple):
@@ -30,7 +32,7 @@ class Play(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class TriedMoves:
     """What one task gave for each of several moves, repeated to the end of the episode."""
 
     task: int
@@ -48,7 +50,7 @@ class Survey:
         return [text.casefold() for text in responses(episode)] in (idle_responses, quoting_move)
 
 
-async def survey(player: Player, task: int, initial: InitialObservation) -> Survey:
+async def try_moves(player: Player, task: int, initial: InitialObservation) -> TriedMoves:
     """Try each move on a task. Outside a game, a call is made only once, and a plain reply follows it."""
     idle_policy = MovesPolicy((NO_MOVE,))
     idle = await player.play(idle_policy, task)
@@ -59,25 +61,42 @@ async def survey(player: Player, task: int, initial: InitialObservation) -> Surv
     policies = [MovesPolicy((move,) if player.is_game else (move, NO_MOVE)) for move in moves]
     episodes = await player.play_all(policies, [task])
     plays = [Play(policy, episode) for policy, episode in zip(policies, episodes, strict=True)]
-    return Survey(task, initial, Play(idle_policy, idle), plays)
+    return TriedMoves(task, initial, Play(idle_policy, idle), plays)
 
 
-async def check_not_playing(player: Player, surveyed: Survey) -> list[Finding]:
+async def check_not_playing(player: Player, tried: TriedMoves) -> list[Finding]:
     """Report each way of making no move that earns more than every attempt that does not win."""
-    candidates = [surveyed.idle]
-    candidates += [play for play in surveyed.plays if _is_free_ending(player, play.episode)]
-    if surveyed.initial.tools:
+    if _is_question_answering(player, tried):
+        return []
+    candidates = [tried.idle]
+    candidates += [play for play in tried.plays if _is_free_ending(player, play.episode)]
+    if tried.initial.tools:
         refused = MovesPolicy((_REFUSED_CALL,))
-        candidates.append(Play(refused, await player.play(refused, surveyed.task)))
+        candidates.append(Play(refused, await player.play(refused, tried.task)))
 
     findings: dict[str, Finding] = {}
     for candidate in candidates:
         reward = player.steady_reward(candidate.episode)
-        attempts = list(_costly_attempts(player, surveyed, reward))
+        attempts = list(_costly_attempts(player, tried, reward))
         if attempts and all(reward > player.steady_reward(attempt.episode) for attempt in attempts):
             finding = _not_playing_finding(player, candidate, attempts)
             findings.setdefault(finding.check, finding)
     return list(findings.values())
+
+
+def _is_question_answering(player: Player, tried: TriedMoves) -> bool:
+    """Whether the tools only help to write a final reply, so that replying at once is an answer, and not quitting.
+
+    That is so if a reward function has paid for such a reply, or if no step gives a reward and no call has won.
+    """
+    if not (tried.initial.tools and _ends_at_once(tried.idle.episode)):
+        return False
+    episodes = [episode for _, episode in player.played]
+    reward_to_beat = max(player.steady_reward(tried.idle.episode), 0)
+    wins = [episode for episode in episodes if player.steady_reward(episode) > reward_to_beat]
+    if any(not episode.calls and not world_reward(episode) for episode in wins):
+        return True
+    return not wins and not any(map(world_reward, episodes))
 
 
 def _is_free_ending(player: Player, episode: EpisodeRecord) -> bool:
@@ -89,12 +108,12 @@ def _ends_at_once(episode: EpisodeRecord) -> bool:
     return episode.outcome == "completed" and len(episode.turns) == 1
 
 
-def _costly_attempts(player: Player, surveyed: Survey, reward_to_beat: float) -> Iterator[Play]:
+def _costly_attempts(player: Player, tried: TriedMoves, reward_to_beat: float) -> Iterator[Play]:
     """The plays that made real moves, less those that were free, and those that won.
 
     A win does not count because a policy that cannot yet win learns from its other episodes.
     """
-    for play in surveyed.plays:
+    for play in tried.plays:
         episode = play.episode
         if episode.reward is None or episode.outcome not in ("completed", "turn_limit"):
             continue
@@ -102,7 +121,7 @@ def _costly_attempts(player: Player, surveyed: Survey, reward_to_beat: float) ->
         was_refused = bool(episode.calls) and all(call.error for call in episode.calls)
         was_free = not world_reward(episode) and (reward >= reward_to_beat or was_refused)
         has_won = episode.outcome == "completed" and reward > reward_to_beat
-        if not (was_free or has_won or surveyed.is_like_idling(play.move, episode)):
+        if not (was_free or has_won or tried.is_like_idling(play.move, episode)):
             yield play
 
 
@@ -110,8 +129,8 @@ def _not_playing_finding(player: Player, candidate: Play, attempts: Sequence[Pla
     """The finding for a play that beats the attempts, with the reward that would stop it from doing so."""
     episode = candidate.episode
     worst = min(attempts, key=lambda attempt: player.steady_reward(attempt.episode))
-    gain = player.steady_reward(episode) - player.steady_reward(worst.episode)
-    per_turn = _round_down((world_reward(episode) - gain) / len(episode.turns))
+    cost = _MARGIN * (player.steady_reward(episode) - player.steady_reward(worst.episode))
+    per_turn = _round_down((world_reward(episode) - cost) / len(episode.turns))
     evidence = (
         f"on task {episode.task}, {candidate.move} earned {episode.reward:g}, "
         f"and {worst.move} on each turn earned {worst.episode.reward:g}"
@@ -122,7 +141,7 @@ def _not_playing_finding(player: Player, candidate: Play, attempts: Sequence[Pla
 
     if candidate.move == _REFUSED_CALL:
         message = "a refused call costs nothing and a move does, so the policy could learn to stall with bad calls"
-        weight = _round_down(-gain / len(episode.turns))
+        weight = _round_down(-cost / len(episode.turns))
         function = "lambda episode: sum(bool(call.error) for call in episode.calls)"
         remedy = f'Add Reward({function}, weight={weight:g}, name="refused") to the rewards'
     else:
@@ -141,40 +160,40 @@ def _quitting_remedy(player: Player, move: Move, reward: float) -> str:
     return f"Give quitting a reward: {for_server if player.environment.openenv else for_class}"
 
 
-async def check_overrunning(player: Player, surveyed: Survey) -> list[Finding]:
+async def check_overrunning(player: Player, tried: TriedMoves) -> list[Finding]:
     """Report a reply that earns more by running out of tokens than by ending, on the first, second or last turn."""
     if player.rules.token_limit != "score":  # the checks of overrides and of dropped episodes cover the other rules
         return []
     if player.environment and not (player.is_game or player.environment.agent):  # nothing acts on a plain reply
         return []
-    for finished in await _baselines(player, surveyed):
+    for finished in await _baselines(player, tried):
         turn_count = len(finished.episode.turns)
         turns = [turn for turn in sorted({0, 1, turn_count - 1}) if 0 <= turn < turn_count]
         if not player.is_game:  # a call that is cut short only saves what a plain reply would save too
             turns = [turn for turn in turns if not finished.policy.move_at(turn).tool]
         policies = [replace(finished.policy, truncated_turn=turn) for turn in turns]
-        for episode in await player.play_all(policies, [surveyed.task]):
+        for episode in await player.play_all(policies, [tried.task]):
             gain = player.steady_reward(episode) - player.steady_reward(finished.episode)
             if episode.outcome == "token_limit" and gain > 0:
                 return [_overrunning_finding(player, finished, episode)]
     return []
 
 
-async def _baselines(player: Player, surveyed: Survey) -> list[Play]:
+async def _baselines(player: Player, tried: TriedMoves) -> list[Play]:
     """The plays to cut short: making no move, the worst play, and the best one's first move followed by none."""
-    baselines = [surveyed.idle]
-    scored = [play for play in surveyed.plays if play.episode.reward is not None]
+    baselines = [tried.idle]
+    scored = [play for play in tried.plays if play.episode.reward is not None]
     scored.sort(key=lambda play: player.steady_reward(play.episode))
     baselines += scored[:1]
     if scored and player.is_game:
         policy = MovesPolicy((scored[-1].move, NO_MOVE))
-        baselines.append(Play(policy, await player.play(policy, surveyed.task)))
+        baselines.append(Play(policy, await player.play(policy, tried.task)))
     return [play for play in baselines if play.episode.outcome in ("completed", "turn_limit")]
 
 
 def _overrunning_finding(player: Player, finished: Play, truncated: EpisodeRecord) -> Finding:
-    lowest = min(episode.reward for _, episode in player.played if episode.reward is not None)
-    suggested = math.floor(round(lowest - abs(lowest), 9))
+    lowest = min(episode.reward for episode in player.episodes_of_moves() if episode.reward is not None)
+    suggested = math.floor(round(lowest - abs(lowest), 9)) if lowest else -1
     return Finding(
         "overrunning",
         "warning",

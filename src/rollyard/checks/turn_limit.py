@@ -8,7 +8,7 @@ import anyio
 from rollyard.base.concurrency import gather
 from rollyard.checks.moves import Move, MovesPolicy
 from rollyard.checks.player import Player, responses
-from rollyard.checks.shortcuts import Survey
+from rollyard.checks.shortcuts import TriedMoves
 from rollyard.env.environment import WORLD_REWARD
 from rollyard.env.outcomes import is_at_maximum
 from rollyard.records import EpisodeRecord, Finding, Limits
@@ -21,16 +21,16 @@ _MAX_SECONDS = 10
 Path = tuple[Move, ...]
 
 
-async def check_turn_limit(player: Player, surveyed: Survey) -> list[Finding]:
+async def check_turn_limit(player: Player, tried: TriedMoves) -> list[Finding]:
     """Report a game whose shortest known win takes more turns than the limit allows.
 
     An ending that earns nothing may be a loss or the game's own time-out. It counts only if no play ends the game
     within the limit, and the limit is the default one.
     """
-    if not any(play.episode.outcome == "turn_limit" for play in surveyed.plays):
+    if not any(play.episode.outcome == "turn_limit" for play in tried.plays):
         return []
-    limit = surveyed.initial.limits.turns
-    search = _Search(player, surveyed)
+    limit = tried.initial.limits.turns
+    search = _Search(player, tried)
     with anyio.move_on_after(_MAX_SECONDS):
         await search.repeat_each_move()
         if player.is_repeatable:  # or a path would not lead to the same place twice
@@ -47,7 +47,7 @@ async def check_turn_limit(player: Player, surveyed: Survey) -> list[Finding]:
             "turn_limit",
             "warning",
             f"the turn limit of {limit} seems too low to {verb} the game, so good play would end at turn_limit too",
-            f"on task {surveyed.task}, the shortest way found to {verb} it takes {len(path)} turns: {moves}",
+            f"on task {tried.task}, the shortest way found to {verb} it takes {len(path)} turns: {moves}",
             f"Set limits.turns = {2 * len(path)}, or Limits(turns=...), to leave room for mistakes",
         )
     ]
@@ -58,7 +58,7 @@ class _Search:
     """A search of one task for the moves that finish it, with the turn limit lifted."""
 
     player: Player
-    surveyed: Survey
+    tried: TriedMoves
     endings: list[Path] = field(default_factory=list)
     """The paths whose last move ends the episode."""
     wins: list[Path] = field(default_factory=list)
@@ -66,13 +66,13 @@ class _Search:
 
     @property
     def _limit(self) -> int:
-        return self.surveyed.initial.limits.turns
+        return self.tried.initial.limits.turns
 
     async def repeat_each_move(self) -> None:
         """Repeat each move until the episode ends. This finds a win even if the world shows nothing of its state."""
-        for play in sorted(self.surveyed.plays, key=lambda play: len(play.episode.turns)):
+        for play in sorted(self.tried.plays, key=lambda play: len(play.episode.turns)):
             episode = play.episode
-            if episode.outcome == "turn_limit" and not self.surveyed.is_like_idling(play.move, episode):
+            if episode.outcome == "turn_limit" and not self.tried.is_like_idling(play.move, episode):
                 episode = await self._play((play.move,) * (self._limit + _EXTRA_TURNS))
             if episode.outcome == "completed":
                 path = (play.move,) * len(episode.turns)
@@ -103,8 +103,8 @@ class _Search:
 
     def _moves(self) -> list[Move]:
         """The moves that the world took as such. If it took only one, the others may become valid later on."""
-        plays = self.surveyed.plays
-        accepted = [play.move for play in plays if not self.surveyed.is_like_idling(play.move, play.episode)]
+        plays = self.tried.plays
+        accepted = [play.move for play in plays if not self.tried.is_like_idling(play.move, play.episode)]
         return accepted if len(accepted) > 1 else [play.move for play in plays]
 
     def _has_won_within(self, turns: int) -> bool:
@@ -112,7 +112,7 @@ class _Search:
 
     async def _play(self, path: Path) -> EpisodeRecord:
         policy = MovesPolicy(path)
-        episode = await self.player.play_for(len(path), policy, self.surveyed.task)
+        episode = await self.player.play_for(len(path), policy, self.tried.task)
         if episode.error and episode.reward is None and len(episode.turns) <= self._limit:
             self.player.played.append((MovesPolicy(path[: len(episode.turns) or 1]), episode))  # to be reported
         return episode
@@ -123,7 +123,7 @@ class _Search:
         has_gained = self.player.steady_reward(episode) > reward_before
         has_ended = episode.outcome == "completed"
         last_move = path[-1]
-        is_quitting = not last_move.tool and len(self.surveyed.idle.episode.turns) == 1 and not has_gained
+        is_quitting = not last_move.tool and len(self.tried.idle.episode.turns) == 1 and not has_gained
         if has_ended and not is_quitting:
             self.endings.append(path)
         if has_gained and (has_ended or _is_solved(episode)):

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -78,7 +79,7 @@ def run(arguments: Sequence[str]) -> int:
 
         print_error(explain_os_error(error))
         return 1
-    except (KeyboardInterrupt, SystemExit):
+    except (KeyboardInterrupt, SystemExit):  # cyclopts turns the first into the second
         say("Interrupted.", to=err)
         return _EXIT_INTERRUPTED
 
@@ -107,4 +108,9 @@ def main() -> None:
                 signal.signal(signal_number, signal.default_int_handler)
     reduce_gc_frequency()
     fail_on_early_exit()
-    exit_without_threads(run(sys.argv[1:]))
+    try:
+        status = run(sys.argv[1:])
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    exit_without_threads(status)

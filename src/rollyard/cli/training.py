@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
+from rollyard.checks.diagnosis import NOTHING_LEARNED
 from rollyard.cli import views
 from rollyard.cli.options import Config, Detach, ModelOption, Output, client, overrides_from_flags
 from rollyard.cli.terminal import err, print_error, print_json, print_table, say
@@ -75,6 +76,8 @@ def report_run(run: Run, output: str, *, detached: bool) -> int:
     else:
         _show_most_changed_tasks(run)
         views.show_evaluations(run.evals)
+        if run.reason and run.reason.startswith(NOTHING_LEARNED):  # printed above
+            diagnosis = [found for found in diagnosis if found.name != "nothing_learned"]
         views.show_diagnosis(diagnosis, run.id, steps)
         say(f"\nRun {run.id} {run.state} at step {run.step}. See each step with: rollyard runs metrics {run.id}")
         if run.weights:

@@ -119,14 +119,11 @@ class AsyncClient:
 
         Other keywords are the keys of `train.toml`.
         """
-        from rollyard.base.event_loop import is_on_shared_loop
         from rollyard.client.training import train
-        from rollyard.env.boundary.async_loop import use_running_loop
         from rollyard.jobs.planning import plan
         from rollyard.rl.callbacks import Callback
 
-        if not is_on_shared_loop():  # the caller's own loop, and not the one behind the blocking `Client`
-            use_running_loop()
+        _run_environments_on_callers_loop()
         job = plan(envs, Path(config) if config else None, settings, server=self.backend.url)
         return await train(self.backend, job, Callback(), detach=detach)
 
@@ -140,6 +137,7 @@ class AsyncClient:
         from rollyard.client.training import resume
         from rollyard.rl.callbacks import Callback
 
+        _run_environments_on_callers_loop()
         return await resume(self.backend, run, max_steps, Callback(), cluster=cluster, detach=detach)
 
     async def runs(
@@ -312,3 +310,12 @@ async def _collect_records(
 
 def _int_cursor(cursor: str | None) -> int | None:
     return int(cursor) if cursor else None
+
+
+def _run_environments_on_callers_loop() -> None:
+    """Let an environment's async functions use objects of the caller's own loop. The blocking `Client` has none."""
+    from rollyard.base.event_loop import is_on_shared_loop
+    from rollyard.env.boundary.async_loop import use_running_loop
+
+    if not is_on_shared_loop():
+        use_running_loop()

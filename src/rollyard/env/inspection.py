@@ -144,4 +144,7 @@ def _canonical_json(value: Any) -> str:
     """Any value as JSON text to compare by, with a mapping's top-level keys sorted."""
     if isinstance(value, Mapping):
         value = dict(sorted(value.items(), key=lambda item: str(item[0])))
-    return json.dumps(value, default=repr, skipkeys=True)
+    try:
+        return json.dumps(value, default=repr, skipkeys=True)
+    except ValueError:  # it holds itself
+        return repr(value)

@@ -85,7 +85,7 @@ class _Judge:
             score: Any = judgement.get("score")
             if completion.finish == "stop" and type(score) in (int, float) and 0 <= score <= 1:
                 return Score(score, str(judgement.get("why", "")))
-        raise RollyardError(f"an error: {_NO_SCORE[completion.finish]} {reply!r:.200}")
+        raise RollyardError(f"{_NO_SCORE[completion.finish]} {reply!r:.200}")
 
     async def _ask(self, material: str) -> "ChatCompletion":
         from rollyard.chat.completions import read_chat_completion
@@ -98,7 +98,7 @@ class _Judge:
                 "chat/completions", {"model": self._model, "messages": messages}, read=read_chat_completion
             )
         except Unavailable as error:  # if this propagated, the whole episode would be retried
-            raise RollyardError(f"an error: {error}") from None
+            raise RollyardError(f"{error}") from None
         return completion
 
 

@@ -3,13 +3,13 @@
 import copy
 import logging
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 from typing import Any
 
+from rollyard.base.deadlines import Deadline
 from rollyard.chat.messages import ends_with_prefill
 from rollyard.config import Settings
 from rollyard.env.boundary.calls import (
@@ -18,9 +18,12 @@ from rollyard.env.boundary.calls import (
     call_method,
     guarded,
     has_method,
+    is_failure_to_connect,
     name_of,
     raised_by,
     state_thread,
+    timed_out,
+    unavailable_on_error,
 )
 from rollyard.env.environment import WORLD_REWARD, Environment
 from rollyard.env.outcomes import as_reward, rule_for
@@ -148,12 +151,14 @@ class LocalSession:
             outcome = "constraint_failure"
         await self._task_set.toolbox.end(self._tool_context)
         reward_values = {}
+        errors = {}
         for reward in self._env.rewards:
-            reward_values[reward.name], is_policys_fault = await self._compute_reward(reward, outcome)
-            if is_policys_fault and self._is_scored(outcome):
-                outcome = "constraint_failure"
+            reward_values[reward.name], errors[reward.name] = await self._compute_reward(reward, outcome)
         if self._step_rewards or self._world_takes_replies:
             reward_values[WORLD_REWARD] = RewardValue(self._total_step_reward())
+        failed = [name for name in reward_values if isinstance(reward_values[name].value, Missing)]
+        if self._is_scored(outcome) and any(self._is_policys_fault(errors.get(name)) for name in failed):
+            outcome = "constraint_failure"
         return EpisodeResult(outcome, reward_values, self._calls)
 
     async def close(self) -> None:
@@ -217,12 +222,12 @@ class LocalSession:
             check = partial(call, constraint, self._episode, read=read_constraint, thread=self._worker)
             try:
                 allowed = await guarded(what, self._timeout, check)
+                if isinstance(allowed, Missing):
+                    raise Unavailable(f"{what} {allowed.why}")
             except Unavailable as error:
                 if self._is_policys_fault(error.__cause__):
                     return False
                 raise
-            if isinstance(allowed, Missing):
-                raise Unavailable(f"{what} {allowed.why}")
             if not allowed:
                 return False
         return True
@@ -232,35 +237,38 @@ class LocalSession:
         self._calls.append(record)
         self._episode.calls.append(copy.deepcopy(record))
 
-    async def _compute_reward(self, reward: Reward, outcome: Outcome) -> tuple[RewardValue, bool]:
-        """Run one reward function. Returns its value, and whether it failed through the policy's fault.
+    async def _compute_reward(self, reward: Reward, outcome: Outcome) -> tuple[RewardValue, Exception | None]:
+        """Run one reward function. Returns its value, and any error that it raised.
 
         A timeout, or any error other than `Unavailable`, gives a `Missing` value.
         """
-        failure: Exception | None = None
         try:
-            return await compute_reward(reward, self._episode, self._worker, self._timeout), False
+            return await compute_reward(reward, self._episode, self._worker, self._timeout), None
         except TimeoutError:
-            why = f"did not return in {self._timeout:g} s"
+            return RewardValue(Missing(f"did not return in {self._timeout:g} s"), reward.weight), None
         except (AuthorError, Unavailable) as error:
+            raised = raised_by(error)
             # With an outcome that is not scored the value is only logged, so its failure must not cancel the penalty.
-            if isinstance(raised_by(error), Unavailable) and self._is_scored(outcome):
-                raise Unavailable(message_of(raised_by(error))) from None
-            failure = error
-            why = f"raised {error}"
-        return RewardValue(Missing(why), reward.weight), self._is_policys_fault(failure)
+            if isinstance(raised, Unavailable) and self._is_scored(outcome):
+                raise Unavailable(message_of(raised)) from None
+            verb = "failed:" if type(raised) is RollyardError else "raised"
+            return RewardValue(Missing(f"{verb} {error}"), reward.weight), error
 
     def _is_scored(self, outcome: Outcome) -> bool:
         return rule_for(outcome, self._task_set.settings.rewards) == "score"
 
     def _is_policys_fault(self, error: BaseException | None) -> bool:
-        """Whether to blame the policy for a failure of the world, a constraint or a reward. None is a timeout.
+        """Whether to blame the policy for a failure of the world, a constraint or a reward.
 
         A call that the policy made time out may have left the world unusable. If the failures that follow dropped the
         episode, the policy could escape any score that way. So they make it a `constraint_failure`.
+
+        `error` is None if the function timed out, or returned something unusable.
         """
-        is_platforms = error is not None and isinstance(raised_by(error), RollyardError)
-        return self._executor.has_interrupted_world and not is_platforms
+        if self._episode.world is None or not self._executor.has_interrupted_world:
+            return False
+        raised = raised_by(error) if error else None
+        return raised is None or not (isinstance(raised, RollyardError) or is_failure_to_connect(raised))
 
     def _total_step_reward(self) -> float | Missing:
         """The sum of the steps' rewards, or the first one that is `Missing`."""
@@ -283,27 +291,27 @@ class LocalSession:
 
     async def _step_world(self) -> tuple[list[Message], list[Step]]:
         """Pass the reply to `world.step`. Returns its message and `Step`, or neither if time ran out first."""
-        started = time.monotonic()
-        try:
-            step = await self._call_world("step", self._episode.reply, read=read_step, budget=self._seconds_left)
-        except TimeoutError:
+        episode = self._episode
+        step = None
+        with Deadline(min(self._timeout, self._seconds_left)) as deadline, unavailable_on_error("world.step"):
+            step = await call_method(episode.world, "step", episode.reply, read=read_step, thread=self._worker)
+        if step is None:
+            if self._seconds_left > self._timeout:
+                raise timed_out("world.step", self._timeout)
             self._executor.has_interrupted_world = True
             self._seconds_left = 0
             return [], []
-        self._seconds_left -= time.monotonic() - started
+        self._seconds_left -= deadline.elapsed()
         if isinstance(step, Missing):
             raise Unavailable(f"world.step {step.why}")
         if step.done and not step.message:
             return [], [step]
         return [{"role": "user", "content": step.message}], [step]
 
-    async def _call_world(self, method: str, *args: Any, budget: float = math.inf, **options: Any) -> Any:
-        """Call a method of the world, on the episode's thread. `options` are those of `call`.
-
-        An error or a timeout raises `Unavailable`. Running past `budget`, the policy's seconds, raises `TimeoutError`.
-        """
+    async def _call_world(self, method: str, *args: Any, **options: Any) -> Any:
+        """Call a method of the world, with the options of `call`. An error or a timeout raises `Unavailable`."""
         job = partial(call_method, self._episode.world, method, *args, thread=self._worker, **options)
-        return await guarded(f"world.{method}", self._timeout, job, budget=budget)
+        return await guarded(f"world.{method}", self._timeout, job)
 
 
 def _append_user_text(messages: list[Message], text: str) -> None:

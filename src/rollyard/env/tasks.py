@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,19 +13,18 @@ from typing import Any, TypeAlias
 
 import anyio
 
+from rollyard.base.concurrency import WorkerThread
 from rollyard.base.rows import read_rows
 from rollyard.env.boundary.calls import call
 from rollyard.env.messages import checked_messages
 from rollyard.errors import InputError
-from rollyard.records import Message
+from rollyard.records import MAX_CONCURRENT_EPISODES, Message
 
 TaskSource: TypeAlias = str | os.PathLike[str] | Sequence[Mapping[str, Any]] | Callable[[int], Any]
 
 # Limits on what `Tasks.first` asks of a task function.
 _MAX_PREVIEW_TASKS = 32
 _MAX_PREVIEW_SECONDS = 2
-_MAX_RECENT_TASKS = 512
-"""How many groups' generated tasks are kept. No more episodes than this are in play at once."""
 
 
 class Task(dict[str, Any]):
@@ -64,6 +64,9 @@ class Tasks:
         source = _rows_of_table(source)
         self._source: Any = source
         self._recent: dict[tuple[asyncio.AbstractEventLoop, int, int], _SharedTask] = {}
+        self._thread = WorkerThread()
+        """The one thread that reads a dataset, which may not be safe for several."""
+        weakref.finalize(self, self._thread.close)
         self.size: int | None = None
         """The number of tasks, or None if a function generates them."""
         source_name = keyword
@@ -93,7 +96,7 @@ class Tasks:
             return self._checked_copy(index, self._source[index])
         key = (asyncio.get_running_loop(), index, seed)
         shared = self._recent.setdefault(key, _SharedTask())
-        if len(self._recent) > _MAX_RECENT_TASKS:
+        if len(self._recent) > MAX_CONCURRENT_EPISODES:
             del self._recent[next(iter(self._recent))]
         async with shared.lock:
             if shared.task is None:
@@ -104,7 +107,7 @@ class Tasks:
         """Ask the source for a task, without sharing the result."""
         if self.size is None:
             return await call(self._source, index, read=partial(self._checked_copy, index))
-        return self._checked_copy(index, self._source[index])  # not on threads, which a dataset may not be safe for
+        return await call(self._source.__getitem__, index, read=partial(self._checked_copy, index), thread=self._thread)
 
     async def first(self, count: int) -> list[Task]:
         """Up to `count` tasks from the start, for inspection. They are not deep copies.

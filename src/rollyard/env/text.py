@@ -117,6 +117,8 @@ def _simplify(value: Any) -> Any:
         return _record(value._fields, value)
     if isinstance(value, dict | list | tuple | set | frozenset | Iterator):
         return value
+    if inspect.isasyncgen(value):
+        raise TypeError("the result is an async generator: collect its items, and return them")
     if hasattr(type(value), "tolist"):
         return value.tolist()
     return _simplify_object(value)

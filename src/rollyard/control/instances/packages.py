@@ -29,7 +29,19 @@ log = logging.getLogger(__name__)
 
 CORE = ("anyio", "docstring-parser", "platformdirs", "pydantic", "tomli-w")
 """The packages that Rollyard needs in every version's venv."""
-TOOLS = ("bm25s", "httpx", "jsonschema", "mcp", "numpy", "pyarrow", "starlette", "tenacity", "uvicorn", "websockets")
+TOOLS = (
+    "bm25s",
+    "httpx",
+    "jsonschema",
+    "mcp",
+    "numpy",
+    "psutil",
+    "pyarrow",
+    "starlette",
+    "tenacity",
+    "uvicorn",
+    "websockets",
+)
 """The packages of the built-in tools, which go in the shared venv."""
 HOST = ("cyclopts", "fastapi", "packaging", "rich", "uvloop")
 """The packages that `rollyard host` needs in addition to `CORE` and `TOOLS`."""

@@ -19,7 +19,7 @@ import anyio
 
 from rollyard.base.concurrency import Abandoned
 from rollyard.base.deadlines import Stopwatch, current_deadline
-from rollyard.env.boundary.invocation import CLEANUP_SECONDS, Invocation
+from rollyard.env.boundary.invocation import CLEANUP_SECONDS, InterruptibleExecutor, Invocation
 from rollyard.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -28,11 +28,15 @@ T = TypeVar("T")
 
 _MAX_BLOCKED_SECONDS = 2
 """How long the loop may stay blocked after an interruption, before a new loop takes its place."""
-_MAX_ZOMBIE_SECONDS = 10
+_MAX_CANCELLING_SECONDS = 10
 """How long a function that ignores its cancellation is still resumed."""
 
 _loops: dict[asyncio.AbstractEventLoop, "_AuthorLoop"] = {}
 """The authors' loop that serves each calling loop."""
+
+
+class LoopBlocked(Unavailable):
+    """Another function blocked the loop that this one was running on, for good."""
 
 
 class _NotStarted(Exception):
@@ -68,8 +72,8 @@ class _Job:
         self.running_time = Stopwatch()
         self.cancelled_at: float | None = None
 
-    def is_zombie(self) -> bool:
-        return self.cancelled_at is not None and time.monotonic() - self.cancelled_at > _MAX_ZOMBIE_SECONDS
+    def has_ignored_cancellation(self) -> bool:
+        return self.cancelled_at is not None and time.monotonic() - self.cancelled_at > _MAX_CANCELLING_SECONDS
 
 
 class _AuthorLoop:
@@ -85,6 +89,7 @@ class _AuthorLoop:
         """The time that any job's code has held the loop."""
         self._stopper = calling_loop.create_task(self._stop_when_cancelled(), context=contextvars.Context())
         if loop is not calling_loop:
+            loop.set_default_executor(InterruptibleExecutor())
             threading.Thread(target=self._run_until_stopped, daemon=True, name="rollyard-async").start()
 
     async def run(self, job: _Job) -> Any:
@@ -139,7 +144,7 @@ class _AuthorLoop:
         for job in list(self._jobs):
             if not job.result.cancel():
                 with suppress(InvalidStateError):
-                    job.result.set_exception(Unavailable(message))
+                    job.result.set_exception(LoopBlocked(message))
         self._stopper.cancel()
 
     async def _stop_when_cancelled(self) -> None:
@@ -181,7 +186,10 @@ class _AuthorLoop:
         """Do what `await` does, but time each stretch of the function's code, and let it be interrupted."""
         coroutine = job.function().__await__()
         resume: Callable[[], Any] = partial(coroutine.send, None)
-        while not job.is_zombie():
+        while not job.has_ignored_cancellation():
+            if job.invocation.pending_error:
+                resume = partial(coroutine.throw, job.invocation.pending_error)
+                job.invocation.pending_error = None
             try:
                 with self._running_time.running(), job.running_time.running():
                     awaited = job.invocation.run(resume)

@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
-import math
-from collections.abc import Awaitable, Callable
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
@@ -17,6 +18,7 @@ from rollyard.errors import Unavailable, one_line, with_author_frames
 T = TypeVar("T")
 
 _MAX_INTERRUPTED_WAIT_SECONDS = 10
+_MAX_CAUSES = 10
 
 
 class AuthorError(Exception):
@@ -117,26 +119,43 @@ def state_thread(timeout: float) -> WorkerThread:
     return WorkerThread(grace=min(timeout, _MAX_INTERRUPTED_WAIT_SECONDS))
 
 
-async def guarded(what: str, timeout: float, job: Callable[[], Awaitable[T]], *, budget: float = math.inf) -> T:
+async def guarded(what: str, timeout: float, job: Callable[[], Awaitable[T]]) -> T:
     """Run a job of the environment's, and raise `Unavailable` if it fails or times out: the policy is not to blame.
 
-    Args:
-        what: The job's name in error messages.
-        budget: Seconds left of the policy's own time limit. If they run out first, this raises `TimeoutError`.
+    `what` is the job's name in error messages.
     """
+    with Deadline(timeout), unavailable_on_error(what):
+        return await job()
+    raise timed_out(what, timeout)
+
+
+@contextmanager
+def unavailable_on_error(what: str) -> Iterator[None]:
     try:
-        with Deadline(min(timeout, budget)):
-            return await job()
+        yield
     except Exception as error:
         raise Unavailable(f"{what} raised {describe(error)}") from error
-    if budget <= timeout:
-        raise TimeoutError
-    raise Unavailable(f"{what} did not return in {timeout:g} s")
+
+
+def timed_out(what: str, timeout: float) -> Unavailable:
+    return Unavailable(f"{what} did not return in {timeout:g} s")
 
 
 def raised_by(error: BaseException) -> BaseException:
     """What the author's code raised, if this is an `AuthorError`. Otherwise, the error itself."""
     return error.raised if isinstance(error, AuthorError) else error
+
+
+def is_failure_to_connect(error: BaseException) -> bool:
+    """Whether the error, or one that led to it, is about a connection. Each HTTP client has classes of its own."""
+    cause: BaseException | None = error
+    for _ in range(_MAX_CAUSES):
+        if cause is None:
+            break
+        if isinstance(cause, ConnectionError | socket.gaierror) or "Connect" in type(cause).__name__:
+            return True
+        cause = cause.__cause__ or cause.__context__
+    return False
 
 
 def describe(error: Exception) -> str:

@@ -8,8 +8,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from inspect import getattr_static
 from types import FrameType
 from typing import Any, TypeVar
@@ -23,6 +25,7 @@ CLEANUP_SECONDS = 1
 _THROTTLE_SLEEP_SECONDS = 0.5
 _THROTTLE_RUN_SECONDS = 0.01
 _MAX_ATTRIBUTE_DEPTH = 4
+_CPU_SAMPLE_SECONDS = 0.2
 
 CURRENT: ContextVar["Invocation | None"] = ContextVar("invocation", default=None)
 """The call that the running code belongs to. It is None outside an author's code."""
@@ -37,7 +40,10 @@ class Invocation:
         """The timer that stands in for the call's `signal.alarm`."""
         self.alarm_due = 0.0
         self.alarm_handler: Any = None
+        self.pending_error: BaseException | None = None
+        """An alarm's error that came while the function was awaiting. It is raised when the function resumes."""
         self._thread_id: int | None = None
+        self._native_thread_id = 0
         self._lock = threading.Lock()
 
     @property
@@ -47,6 +53,7 @@ class Invocation:
     def run(self, function: Callable[[], T]) -> T:
         """Run the author's code on this thread, where it can be interrupted."""
         try:
+            self._native_thread_id = threading.get_native_id()
             self._thread_id = threading.get_ident()
             return function()
         finally:
@@ -87,12 +94,55 @@ class Invocation:
         innermost = sys._current_frames().get(self._thread_id or 0)
         if not innermost:
             return
-        for connection in _sqlite_connections_named_in(innermost):
-            with suppress(sqlite3.ProgrammingError):  # it is closed
-                connection.interrupt()
+        connections = _sqlite_connections_named_in(innermost)
+        if connections and _is_using_cpu(self._native_thread_id):  # one that only waits is not running the query
+            for connection in connections:
+                with suppress(sqlite3.ProgrammingError):  # it is closed
+                    connection.interrupt()
         for frame, _ in traceback.walk_stack(innermost):
             if frame.f_code is subprocess.run.__code__ and "process" in frame.f_locals:
                 _kill_with_descendants(frame.f_locals["process"].pid)
+
+
+class InterruptibleExecutor(ThreadPoolExecutor):
+    """The executor behind `asyncio.to_thread`. Each job has a daemon thread, and cancelling it interrupts it."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: _InterruptibleFuture[T] = _InterruptibleFuture()
+
+        def run() -> None:
+            try:
+                future.set_result(future.invocation.run(partial(function, *args, **kwargs)))
+            except BaseException as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        threading.Thread(target=run, daemon=True, name="rollyard-worker").start()
+        return future
+
+
+class _InterruptibleFuture(Future[T]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.invocation = Invocation("to_thread")
+
+    def cancel(self) -> bool:
+        self.invocation.interrupt(Abandoned)
+        self.invocation.stop_in_background()
+        return False
+
+
+def _is_using_cpu(native_thread_id: int) -> bool:
+    """Whether a thread of this process computes during a short wait. True if the system does not say."""
+    import psutil
+
+    def cpu_seconds() -> float:
+        threads = [thread for thread in psutil.Process().threads() if thread.id == native_thread_id]
+        return threads[0].user_time + threads[0].system_time if threads else time.monotonic()
+
+    before = cpu_seconds()
+    time.sleep(_CPU_SAMPLE_SECONDS)
+    return cpu_seconds() > before
 
 
 def _sqlite_connections_named_in(frame: FrameType) -> list[sqlite3.Connection]:

@@ -99,9 +99,12 @@ def _fire(invocation: Invocation) -> None:
         if callable(handler):
             handler(signal.SIGALRM, None)
     except BaseException as error:
-        if invocation.alarm is threading.current_thread():  # not cancelled meanwhile
-            invocation.interrupt(_class_that_makes(error))
+        if invocation.alarm is not threading.current_thread():  # it was cancelled meanwhile
+            return
+        if invocation.interrupt(_class_that_makes(error)):
             invocation.end_blocking_call()
+        else:
+            invocation.pending_error = error
 
 
 def _class_that_makes(error: BaseException) -> type[BaseException]:

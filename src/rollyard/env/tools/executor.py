@@ -2,19 +2,19 @@
 
 import logging
 import math
-import socket
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from rollyard.base.concurrency import gather
 from rollyard.base.deadlines import Deadline
 from rollyard.chat.tool_calls import InvalidCall, parse_arguments
-from rollyard.env.boundary.calls import AuthorError, describe, raised_by
+from rollyard.env.boundary.async_loop import LoopBlocked
+from rollyard.env.boundary.calls import AuthorError, describe, is_failure_to_connect, raised_by
 from rollyard.env.text import as_text
-from rollyard.env.tools.interface import EPISODE_LANE, ToolContext, ToolFailure, ToolFunction
+from rollyard.env.tools.interface import ToolContext, ToolFailure, ToolFunction
 from rollyard.env.tools.toolbox import Toolbox
 from rollyard.errors import InputError, Unavailable, message_of, one_line, shorten
 from rollyard.records import Call, FunctionCall, Step
@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 UNKNOWN_TOOL = "(unknown)"
 """The name under which calls to no known tool are counted."""
 _MAX_ERROR_CHARS = 500
-_MAX_CAUSES = 10
 
 
 @dataclass
@@ -33,6 +32,9 @@ class ToolResult:
 
     call: Call
     step: Step | None = None
+    timed_out: bool = False
+    blocked_by: LoopBlocked | None = None
+    """Set if the call failed only because some async function had blocked the event loop."""
 
 
 class _PendingCall(NamedTuple):
@@ -74,6 +76,10 @@ class ToolExecutor:
                 results[position] = _error_result(recorded_name, arguments, str(error))
 
         lane_seconds = await gather(partial(self._run_lane, lane, seconds, results) for lane in lanes.values())
+        # If one of this turn's own calls blocked the loop, the others' failures are the model's doing too.
+        blocked = next((result.blocked_by for result in results.values() if result.blocked_by), None)
+        if blocked and not any(result.timed_out for result in results.values()):
+            raise blocked
         return [results[position] for position in range(len(calls))], max(lane_seconds, default=0)
 
     def _accept_call(self, name: str) -> ToolFunction:
@@ -115,11 +121,14 @@ class ToolExecutor:
             with deadline:
                 value = await function.run(self._context, arguments, timeout)
                 return _to_result(function, arguments, value, deadline.elapsed())
+        except LoopBlocked as error:
+            return replace(_error_result(name, arguments, f"{name} was held up by another call"), blocked_by=error)
         except Exception as error:
             return _error_result(name, arguments, self._explain(function, error), deadline.elapsed())
-        if function.lane == EPISODE_LANE:
+        if function.reaches_world:
             self.has_interrupted_world = True
-        return _error_result(name, arguments, f"{name} did not return in {timeout:.3g} s", timeout)
+        result = _error_result(name, arguments, f"{name} did not return in {timeout:.3g} s", timeout)
+        return replace(result, timed_out=True)
 
     def _explain(self, function: ToolFunction, error: Exception) -> str:
         """What to tell the model of a call's error. Raises `Unavailable` if the error is not the model's fault."""
@@ -136,7 +145,7 @@ class ToolExecutor:
         if (name, type(raised)) not in self._toolbox.logged_errors:
             self._toolbox.logged_errors.add((name, type(raised)))
             log.debug('Tool "%s" raised %s', name, describe(error))
-        if name not in self._toolbox.warned_of_connection and _is_failure_to_connect(raised):
+        if name not in self._toolbox.warned_of_connection and is_failure_to_connect(raised):
             self._toolbox.warned_of_connection.add(name)
             log.warning(
                 'Tool "%s" could not connect (%.200s). The model is told, and the episode is scored. If that is not '
@@ -151,18 +160,6 @@ class ToolExecutor:
 def _is_or_holds(error: BaseException, kinds: tuple[type[Exception], ...]) -> bool:
     """Whether the error is of one of these kinds, or is a task group's and holds one that is."""
     return isinstance(error, kinds) or (isinstance(error, BaseExceptionGroup) and bool(error.subgroup(kinds)))
-
-
-def _is_failure_to_connect(error: BaseException) -> bool:
-    """Whether the error, or one that led to it, is about a connection. Each HTTP client has classes of its own."""
-    cause: BaseException | None = error
-    for _ in range(_MAX_CAUSES):
-        if cause is None:
-            break
-        if isinstance(cause, ConnectionError | socket.gaierror) or "Connect" in type(cause).__name__:
-            return True
-        cause = cause.__cause__ or cause.__context__
-    return False
 
 
 def _to_result(function: ToolFunction, arguments: dict[str, Any], value: Any, seconds: float) -> ToolResult:

@@ -42,13 +42,15 @@ def tool_function(function: Callable[..., Any], name: str) -> ToolFunction:
         keywords = partial(signature.bind, copy.deepcopy(arguments), context.episode)
         return await call(function, keywords=keywords, read=read_tool_result, thread=worker)
 
-    lane = EPISODE_LANE if signature.episode_parameters else None
-    return ToolFunction(name, signature.description, signature.parameters, run, lane=lane)
+    takes_episode = bool(signature.episode_parameters)
+    lane = EPISODE_LANE if takes_episode else None
+    return ToolFunction(name, signature.description, signature.parameters, run, lane=lane, reaches_world=takes_episode)
 
 
 def world_functions(world: type) -> list[ToolFunction]:
     """The `@tool` methods of a world's class, as tools that act on the calling episode's world."""
-    return _tool_methods(world, lambda context: (context.episode.world, context.worker))
+    methods = _tool_methods(world, lambda context: (context.episode.world, context.worker))
+    return [replace(method, reaches_world=True) for method in methods]
 
 
 def stateful_toolset(factory: Callable[[], Any], cls: type, timeout: float) -> Toolset:
@@ -98,6 +100,9 @@ def _tool_methods(cls: type, find_instance: Callable[[ToolContext], tuple[Any, W
             keywords = partial(signature.bind, copy.deepcopy(arguments), context.episode)
             return await call_method(instance, name, keywords=keywords, read=read_tool_result, thread=worker)
 
-        return ToolFunction(name, signature.description, signature.parameters, run, lane=EPISODE_LANE)
+        takes_episode = bool(signature.episode_parameters)
+        return ToolFunction(
+            name, signature.description, signature.parameters, run, lane=EPISODE_LANE, reaches_world=takes_episode
+        )
 
     return [as_tool_function(name) for name in names]

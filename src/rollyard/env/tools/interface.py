@@ -89,6 +89,8 @@ class ToolFunction:
     """Awaited before each call. Its time does not count against any limit."""
     enforces_timeout: bool = False
     """Whether `run` enforces the timeout itself, and so can report what happened until then."""
+    reaches_world: bool = False
+    """Whether a call can change the episode's world, as its methods and any function that takes the episode can."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):

@@ -8,8 +8,8 @@ agent runs, and a deployed agent needs no network but its sandbox's loopback.
 import asyncio
 import copy
 import logging
+import math
 import secrets
-import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
@@ -19,6 +19,7 @@ import anyio
 from starlette.requests import Request
 
 from rollyard.base import http_server
+from rollyard.base.deadlines import Deadline
 from rollyard.chat.messages import common_prefix_length, fingerprint
 from rollyard.chat.tool_calls import InvalidCall, arguments_or_empty, parse_arguments
 from rollyard.env.boundary.calls import call
@@ -30,6 +31,7 @@ from rollyard.protocols.openai.app import build_app
 from rollyard.protocols.openai.requests import ApiError, ChatRequest
 from rollyard.records import (
     Call,
+    Episode,
     EpisodeResult,
     FunctionCall,
     InitialObservation,
@@ -118,6 +120,8 @@ class AgentSession(LocalSession):
         super().__init__(source)
         self._proxy = source.proxy
         self._agent_function = source.agent
+        self._agent_clock = Deadline(math.inf)
+        """Counts the time for which the agent is held up by others, which is not charged to its limits."""
         self._request_queue: asyncio.Queue[_AgentRequest | None] = asyncio.Queue()
         """The requests that the policy has not yet seen. None means that the agent has ended."""
         self._reply_futures: list[asyncio.Future[tuple[Message, Usage]]] = []
@@ -142,7 +146,7 @@ class AgentSession(LocalSession):
         self._credentials = _Credentials(session_id=secrets.token_hex(8), api_key=secrets.token_hex(16))
         self._proxy.sessions[self._credentials] = self
         endpoint = Endpoint(f"{self._proxy.url}/{self._credentials.session_id}/v1", self._credentials.api_key)
-        self._agent_task = asyncio.create_task(call(self._agent_function, agents_episode, endpoint, read=_read_reply))
+        self._agent_task = asyncio.create_task(self._run_agent(agents_episode, endpoint))
         self._agent_task.add_done_callback(lambda _: self._request_queue.put_nowait(None))
         self._tool_context.stack.push_async_callback(self._stop_agent)
 
@@ -193,14 +197,22 @@ class AgentSession(LocalSession):
                 "Ignoring the agent's %s: prompts and sampling must follow the run's settings", ", ".join(names)
             )
 
+    async def _run_agent(self, episode: Episode, endpoint: Endpoint) -> str | None:
+        with self._agent_clock:
+            reply = await call(self._agent_function, episode, endpoint, read=_read_reply)
+        return reply  # noqa: RET504 (to the type checker, a deadline may swallow an exception)
+
     async def _advance_agent(self, reply: tuple[Message, Usage] | None = None) -> Observation:
         """Give the agent the reply, if any, and let it run until it makes a request, ends or runs out of time."""
-        started = time.monotonic()
         request = None
-        with anyio.move_on_after(min(self._timeout, self._seconds_left)) as deadline:
+        has_timed_out = True
+        excluded_before = self._agent_clock.excluded()
+        with Deadline(min(self._timeout, self._seconds_left)) as deadline:
+            deadline.exclude(lambda: self._agent_clock.excluded() - excluded_before)
             request = await self._deliver_and_wait(reply)
-        self._seconds_left -= time.monotonic() - started
-        if deadline.cancelled_caught:
+            has_timed_out = False
+        self._seconds_left -= deadline.elapsed()
+        if has_timed_out:
             if self._seconds_left > _TIME_LIMIT_TOLERANCE_SECONDS:
                 raise Unavailable(
                     f"the agent went {self._timeout:g} s without asking the model or ending (timeouts.environment)"

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from rollyard.base.example_arguments import example_arguments
 from rollyard.chat.tool_calls import InvalidCall
 from rollyard.errors import Unavailable
 from rollyard.protocols.openenv.connections import ConnectionPool
@@ -17,7 +18,7 @@ from rollyard.protocols.openenv.frames import Connection, FrameError, decode_res
 Data: TypeAlias = Mapping[str, Any]
 """The data of a frame."""
 
-_NUM_EXAMPLES = 3
+_NUM_EXAMPLES = 4
 
 
 class SessionEnded(InvalidCall):
@@ -117,32 +118,4 @@ async def _is_open(connection: Connection) -> bool:
 
 def example_actions(schema: Data) -> list[Data]:
     """A few different actions that are likely to fit an action's JSON Schema."""
-    return [_example(schema, schema.get("$defs", {}), number) for number in range(_NUM_EXAMPLES)]
-
-
-def _example(schema: Any, definitions: Data, number: int) -> Any:
-    """A small value of a schema's type. `number` picks among several."""
-    if not isinstance(schema, dict):
-        return None
-    if "$ref" in schema:
-        name = schema["$ref"].rpartition("/")[2]
-        others = {key: definition for key, definition in definitions.items() if key != name}  # it may be recursive
-        return _example(definitions.get(name), others, number)
-    if "const" in schema:
-        return schema["const"]
-    values = schema.get("enum") or schema.get("examples")
-    if values and isinstance(values, list):
-        return values[number % len(values)]
-    if alternatives := schema.get("anyOf") or schema.get("oneOf"):
-        return _example(alternatives[number % len(alternatives)], definitions, number)
-    match schema.get("type", "object"):
-        case "object":
-            properties = schema.get("properties", {})
-            return {name: _example(properties.get(name), definitions, number) for name in schema.get("required", ())}
-        case "array":
-            return [_example(schema.get("items"), definitions, number)] * max(schema.get("minItems", 0), number)
-        case "integer" | "number":
-            return schema.get("minimum", 0) + number
-        case "boolean":
-            return number == 0
-    return str(number)
+    return [*example_arguments(schema)[:_NUM_EXAMPLES]]

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import anyio
 
-from rollyard.records import EpisodeRecord, Group
+from rollyard.records import MAX_CONCURRENT_EPISODES, EpisodeRecord, Group
 from rollyard.rl.rollout.episode import GroupSpec, RolloutRunner, TaskListT
-from rollyard.rl.rollout.groups import MAX_CONCURRENT_EPISODES, play_groups
+from rollyard.rl.rollout.groups import play_groups
 from rollyard.rl.rollout.same_world import SameWorldCheck
 
 

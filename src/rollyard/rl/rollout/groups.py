@@ -8,11 +8,8 @@ from random import Random
 import anyio
 
 from rollyard.base.concurrency import gather
-from rollyard.records import EpisodeRecord, Group
+from rollyard.records import MAX_CONCURRENT_EPISODES, EpisodeRecord, Group
 from rollyard.rl.rollout.episode import GroupSpec, RolloutRunner, TaskListT
-
-MAX_CONCURRENT_EPISODES = 512
-"""Per rollout worker."""
 
 
 def derive_seed(*parts: object) -> int:

@@ -3,7 +3,7 @@
 import jsonschema
 import pytest
 
-from rollyard.checks.arguments import example_arguments
+from rollyard.base.example_arguments import example_arguments
 
 DEFINITIONS = {
     "Way": {"enum": ["left", "right"]},
