@@ -93,7 +93,7 @@ def test_concurrent_deploys_get_distinct_numbers(database, client, tmp_path):
     ("source", "manifest", "message"),
     [
         ("print('about to fail')\nimport absent_package", "", 'environment.py", line 2'),
-        ("import os; print('last words'); os._exit(3)", "", "ended with status 3\nlast words"),
+        ("import posix; print('last words'); posix._exit(3)", "", "ended with status 3\nlast words"),
         (GAME.replace("randrange(1000)", "randrange(0)"), "", "does not reset: world.reset raised ValueError"),
         ("import torch", "", "No module named 'torch'"),
         ("hog = b'x' * (400 << 20)\nimport time; time.sleep(60)", 'memory = "200MiB"', "memory limit of 200.0MiB"),

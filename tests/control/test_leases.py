@@ -163,7 +163,7 @@ def test_a_step_is_never_repeated_but_a_reset_replaces_a_dead_instance(client, d
     deploy_game()
     with caplog.at_level(logging.DEBUG, "rollyard"), client.lease("default/game") as lease:
         with pytest.raises(Unavailable, match="ended with status 9"):
-            run_in_lease(lease, "print('acted'); os._exit(9)")
+            run_in_lease(lease, "import posix; print('acted'); posix._exit(9)")
         with pytest.raises(Unavailable, match="reset"):
             lease.step("end a0")
         lease.reset(0, 0)
@@ -340,7 +340,7 @@ def test_an_instance_killed_as_it_starts_is_replaced(client, tmp_path):
 
     with client.lease("default/game") as lease, ThreadPoolExecutor() as threads:
         with pytest.raises(Unavailable):
-            run_in_lease(lease, "os._exit(1)")
+            run_in_lease(lease, "import posix; posix._exit(1)")
         reset = threads.submit(lease.reset)
         os.kill(eventually(starting_instance_pid), signal.SIGKILL)
         assert reset.result().messages

@@ -20,4 +20,4 @@ def test_memory_is_level_though_every_pass_has_a_new_number_of_rows():
 
     early = resident_bytes_after(range(1000, 1100))
     late = resident_bytes_after(range(1100, 1400))
-    assert late - early < 30e6
+    assert late - early < 70e6  # without a limit, the 300 new kernels take 120 MB

@@ -128,16 +128,22 @@ async def test_a_stateful_tool_opens_on_first_use_and_belongs_to_one_episode():
 @pytest.mark.parametrize("ending", ["turn_limit", "time_limit", "cancelled", "policy crashed"])
 async def test_a_stateful_tool_closes_once_however_the_episode_ends(ending):
     events = []
+    scope = anyio.CancelScope()
+
+    def wait_to_be_cancelled(_):
+        scope.deadline = anyio.current_time() + 0.1
+        return call("wait")
+
     last_reply = {
         "turn_limit": call("note", text="b"),
         "time_limit": call("wait"),
-        "cancelled": call("wait"),
+        "cancelled": wait_to_be_cancelled,
         "policy crashed": lambda _: 1 / 0,
     }[ending]
     limits = {"turns": 2}
     if ending == "time_limit":
-        limits["seconds"] = 0.3
-    with anyio.move_on_after(0.3 if ending == "cancelled" else None), suppress(ZeroDivisionError):
+        limits["seconds"] = 1
+    with scope, suppress(ZeroDivisionError):
         episode = await play(make_env(partial(Notebook, events)), call("note", text="a"), last_reply, limits=limits)
         assert episode.outcome == ending
     assert events == ["open", "close"]

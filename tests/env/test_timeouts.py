@@ -370,7 +370,7 @@ async def test_a_call_that_times_out_in_a_queue_does_not_cancel_the_query_that_i
             await anyio.sleep(0.01)
         return await opened.play(Script(call("hasty", sql="select 1"), "Done."))
 
-    slow = call("query", sql="select count(pause(0.1)) from json_each('[1, 2, 3, 4, 5, 6, 7, 8, 9]')")
+    slow = call("query", sql="select count(pause(0.1) is null) from json_each('[1, 2, 3, 4, 5, 6, 7, 8, 9]')")
     async with EnvHarness(Environment(TASKS, tools=[query, Tool(query, name="hasty", timeout=0.1)])) as opened:
         patient, _ = await gather([partial(opened.play, Script(slow, "Done.")), impatient])
     assert results(patient) == ["[[9]]"]

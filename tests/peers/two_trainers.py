@@ -86,7 +86,7 @@ async def step_errors(local, distributed, batch, folder):
     }
 
 
-async def compare(stack, **overrides):
+async def compare(stack, coordinator, **overrides):
     """The errors of a step on each batch, with these settings."""
     from rollyard.jobs.ray.actors import ActorFactory
     from rollyard.jobs.ray.trainers import RayLearner, open_trainer_rank
@@ -96,13 +96,27 @@ async def compare(stack, **overrides):
     place = ActorFactory(300, {}).place
 
     def place_ranks():
-        return [place(stack, f"trainer {rank}", open_trainer_rank, settings, None, rank) for rank in range(RANKS)]
+        return [
+            place(stack, f"trainer {rank}", open_trainer_rank, settings, coordinator, rank) for rank in range(RANKS)
+        ]
 
     distributed = RayLearner(place_ranks)
     root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     await distributed.start()
     await train_step(local, UNEVEN_BATCH)  # so that there is an optimiser state to restore
     return [await step_errors(local, distributed, batch, root / str(index)) for index, batch in enumerate(BATCHES)]
+
+
+async def start_coordinator(stack):
+    """The coordinator of a run that has no environments and no starting weights."""
+    from rollyard.jobs.ray.actors import ActorFactory
+    from rollyard.jobs.ray.coordinator import open_coordinator
+
+    empty_folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    factory = ActorFactory(300, {})
+    coordinator = factory.place(stack, "the coordinator", open_coordinator, factory, None, MODEL, empty_folder, 300)
+    await coordinator.ready()
+    return coordinator
 
 
 def examples_per_rank(batch):
@@ -113,11 +127,14 @@ def examples_per_rank(batch):
 
 async def main():
     results = {"shares": [examples_per_rank(batch) for batch in BATCHES]}
-    async with connected(ADDRESS):
+    async with connected(ADDRESS), AsyncExitStack() as coordinator_stack:
+        coordinator = await start_coordinator(coordinator_stack)
         for lora_rank in (4, 0):
             for shard in (False, True):
                 async with AsyncExitStack() as stack:
-                    errors = await compare(stack, lora_rank=lora_rank, cluster={"trainers": RANKS, "shard": shard})
+                    errors = await compare(
+                        stack, coordinator, lora_rank=lora_rank, cluster={"trainers": RANKS, "shard": shard}
+                    )
                 results[f"rank {lora_rank}, shard {shard}"] = errors
     print(json.dumps(results))
 

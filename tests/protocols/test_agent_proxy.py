@@ -12,6 +12,7 @@ import pytest
 import tiny
 from learners import assert_close, backward, model_pair, pop_gradient, reinforce_loss, scored_episode
 from paths import EXAMPLES
+from processes import eventually
 from scripted import GO, TOKENIZER, TOOLS, ChunkedSampler, EnvHarness, Script, ScriptedSampler, call, ids, play
 
 from rollyard import Client, Environment, Limits, train
@@ -245,11 +246,20 @@ async def never_calls_the_model(create):
 async def test_limits_and_outcomes_apply_as_usual_and_the_agent_ends_with_its_episode(
     run_agent, options, settings, outcome, reward
 ):
+    agent_tasks = []
+
+    async def watched_agent(create):
+        agent_tasks.append(asyncio.current_task())
+        return await run_agent(create)
+
+    await play(agent_env(never_calls_the_model))  # which starts the task that lasts as long as this loop
     tasks_before = asyncio.all_tasks()
-    episode = await play(agent_env(run_agent, **options), *["no"] * 5, **settings)
+    episode = await play(agent_env(watched_agent, **options), *["no"] * 5, **settings)
     assert episode.outcome == outcome
     assert episode.reward == reward
     assert not asyncio.all_tasks() - tasks_before
+    assert agent_tasks
+    eventually(lambda: all(task.done() for task in agent_tasks))
 
 
 async def test_a_sync_agent_has_a_key_of_its_own_and_gets_openais_errors():

@@ -166,10 +166,11 @@ async def check_overrunning(player: Player, tried: TriedMoves) -> list[Finding]:
         return []
     if player.environment and not (player.is_game or player.environment.agent):  # nothing acts on a plain reply
         return []
+    calls_are_moves = player.is_game and not _is_question_answering(player, tried)
     for finished in await _baselines(player, tried):
         turn_count = len(finished.episode.turns)
         turns = [turn for turn in sorted({0, 1, turn_count - 1}) if 0 <= turn < turn_count]
-        if not player.is_game:  # a call that is cut short only saves what a plain reply would save too
+        if not calls_are_moves:  # a call that is cut short only saves what a plain reply would save too
             turns = [turn for turn in turns if not finished.policy.move_at(turn).tool]
         policies = [replace(finished.policy, truncated_turn=turn) for turn in turns]
         for episode in await player.play_all(policies, [tried.task]):
