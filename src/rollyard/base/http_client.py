@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
@@ -70,7 +70,7 @@ class ErrorInBody(Unavailable):
 
 
 class JsonClient:
-    """Posts JSON to one server, with retries and a limit on concurrent requests."""
+    """Exchanges JSON with one server, with retries and a limit on concurrent requests."""
 
     def __init__(self, url: str, *, token: str | None, timeout: float, max_concurrency: int) -> None:
         self._url = checked_url(url)
@@ -93,18 +93,26 @@ class JsonClient:
             path: Relative to the client's URL. It may be empty.
             read: Converts the response to the result. If it raises `ErrorInBody`, that counts as an error status.
         """
-        url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{path}") if path else self._url
-        attempt = partial(self._post, url, body, is_json, read)
-        async with self._slots:
-            return await self._rate_limit.run(partial(retry, attempt, attempts=_MAX_ATTEMPTS, wait=_BACKOFF))
+        return await self._retried(partial(self._request, "POST", path, body, is_json=is_json, read=read))
+
+    async def get(self, path: str) -> Any:
+        """Get `path`, which is relative to the client's URL, and return the parsed response."""
+        return await self._retried(partial(self._request, "GET", path, None, is_json=True, read=None))
 
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def _post(self, url: httpx.URL, body: Any, is_json: bool, read: Callable[[Any], Any] | None) -> Any:
+    async def _retried(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
+        async with self._slots:
+            return await self._rate_limit.run(partial(retry, attempt, attempts=_MAX_ATTEMPTS, wait=_BACKOFF))
+
+    async def _request(
+        self, method: str, path: str, body: Any, *, is_json: bool, read: Callable[[Any], Any] | None
+    ) -> Any:
+        url = self._url.copy_with(path=f"{self._url.path.rstrip('/')}/{path}") if path else self._url
         safe_url = url.copy_with(userinfo=b"", query=None)  # for messages, which must not show credentials
         try:
-            response = await self._http.post(url, json=body)
+            response = await self._http.request(method, url, json=body)
         except httpx.RequestError as error:
             raise TransientError(f"no answer from {safe_url} ({one_line(error)})") from None
         self.has_answered = True
