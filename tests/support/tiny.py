@@ -30,6 +30,15 @@ ARCHITECTURES = {
     "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
     "llama4_text": {"attention_chunk_size": 4, "moe_layers": [], "intermediate_size_mlp": 48},
     "gpt2": {},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 3,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 32,
+        "hidden_size_per_layer_input": 8,
+    },
     "mamba": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": {
@@ -40,6 +49,26 @@ ARCHITECTURES = {
         "linear_num_value_heads": 2,
     },
     "bloom": {},
+    "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "granitemoehybrid": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 2,
+        "shared_intermediate_size": 48,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+        "num_hidden_layers": 3,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 8,
+        "n_groups": 1,
+        "chunk_size": 8,
+    },
 }
 
 
