@@ -32,6 +32,21 @@ LEARNING_RATE = 1e-6
 MAX_TOKENS = {"shared": 48, "diverse": 96, "slow": 48}
 TOPICS = ["a lighthouse", "two rival bakers", "the last train", "a lost key", "a storm", "a map", "bees", "a robot"]
 SETTINGS = {"model": MODEL, "lora_rank": RANK, "learning_rate": LEARNING_RATE, "device": "cpu", "dtype": "float32"}
+LONG_TURNS = 8
+LONG_REPLY_TOKENS = 16
+# Qwen3.5's layers, three of linear attention to one of full attention, at a small size.
+HYBRID_CONFIG = {
+    "vocab_size": 40_000,
+    "hidden_size": 384,
+    "intermediate_size": 1344,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "linear_num_key_heads": 6,
+    "linear_num_value_heads": 6,
+    "tie_word_embeddings": True,
+}
 GOLDEN_RATIO_FRACTION = 0.6180339887
 AVERAGED_METRICS = [
     "seconds",
@@ -141,68 +156,137 @@ def slow_tools(scratch, max_staleness, steps):
     return figures
 
 
-def long_episodes(prompt_length, *, padded):
-    """Time one step on a group of episodes that have 8 turns and end at 2,000 tokens.
+class StockDecoder:
+    """The peer that shares nothing: transformers' own forward pass and cache, with a group in one batch.
 
-    It works on token ids, as this model cannot keep up 8 real tool calls: each turn samples 16 tokens, and random ones
-    stand for the prompt and the tools' results. `padded` turns tree attention off.
+    Each turn reads its whole context again. The sequences must be equally long, and end together.
     """
+
+    def __init__(self, model):
+        self.model = model
+        self.computed_tokens = 0
+
+    def advance(self, sequences):
+        import torch
+
+        from rollyard.engine.sampling.sequences import sample_next_tokens
+
+        cache = None
+        while not sequences[0].done:
+            ids = torch.tensor([sequence.tokens if cache is None else sequence.tokens[-1:] for sequence in sequences])
+            with torch.no_grad():
+                output = self.model.hf_model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
+            cache = output.cache
+            self.computed_tokens += ids.numel()
+            sample_next_tokens(sequences, output.logits[:, -1], range(len(sequences)), self.model.version)
+
+
+async def sample_long_group(sampler, prompt_length):
+    """Sample a group of episodes that have 8 turns and end at 2,000 tokens. Returns each episode's turns.
+
+    It works on token ids, as these models cannot keep up 8 real tool calls: each turn samples 16 tokens, and random
+    ones stand for the prompt and the tools' results.
+    """
+    result_length = (2000 - prompt_length - LONG_TURNS * LONG_REPLY_TOKENS) // (LONG_TURNS - 1)
+    token_ids = range(100, 40_000)
+    prompt = random.Random(0).choices(token_ids, k=prompt_length)
+
+    async def episode(index):
+        rng = random.Random(1 + index)
+        context = prompt
+        turns = []
+        for turn in range(LONG_TURNS):
+            sample = await sampler.sample(SampleRequest(context, LONG_REPLY_TOKENS, seed=index * LONG_TURNS + turn))
+            turns.append(TurnTokens(context, sample.tokens, sample.logprobs))
+            context = [*context, *sample.tokens, *rng.choices(token_ids, k=result_length)]
+        return turns
+
+    return await gather(partial(episode, index) for index in range(GROUP_SIZE))
+
+
+def logprob_gap(episodes, learner_logprobs):
+    """The largest difference between the episodes' sampled log-probabilities and a learner's."""
+    sampled = [logprob for turns in episodes for turn in turns for logprob in turn.logprobs]
+    found = [logprob for example in learner_logprobs for logprob in example]
+    return max(abs(one - other) for one, other in zip(sampled, found, strict=True))
+
+
+def long_episodes(prompt_length, *, padded):
+    """Time one step on a long group. `padded` samples with `StockDecoder`, and trains on padded batches."""
     from rollyard.engine.learning.interface import AdamParameters, Objective
     from rollyard.engine.learning.learner import LocalLearner
     from rollyard.engine.model import loading
     from rollyard.engine.model.language_model import LanguageModel
-    from rollyard.engine.sampling.padded_decoder import PaddedDecoder
     from rollyard.engine.sampling.sampler import LocalSampler
     from rollyard.engine.sampling.tree_decoder import TreeDecoder
     from rollyard.rl.training.policy_gradient import example_of
 
-    turns = 8
-    reply_length = 16
-    result_length = (2000 - prompt_length - turns * reply_length) // (turns - 1)
     if padded:
         LanguageModel._try_tree_attention = lambda self: "the benchmark asks for that"
     settings = Settings(**SETTINGS)
     model = loading.load(settings, trainable=True).model
-    decoder = PaddedDecoder(model) if padded else TreeDecoder(model)
+    decoder = StockDecoder(model) if padded else TreeDecoder(model)
     sampler = LocalSampler(decoder, model.worker)
-    rng = random.Random(0)
-
-    def random_tokens(length):
-        return rng.choices(range(100, 40_000), k=length)
-
-    prompt = random_tokens(prompt_length)
-
-    async def episode(index):
-        context = prompt
-        turn_tokens = []
-        for turn in range(turns):
-            sample = await sampler.sample(SampleRequest(context, reply_length, seed=index * turns + turn))
-            turn_tokens.append(TurnTokens(context, sample.tokens, sample.logprobs))
-            context = [*context, *sample.tokens, *random_tokens(result_length)]
-        return example_of(turn_tokens, rng.random() - 0.5)
 
     async def step():
         await sampler.sample(SampleRequest([1, 2], 2))  # warms the model up, as an earlier step would have
         started = time.perf_counter()
-        batch = await gather(partial(episode, index) for index in range(GROUP_SIZE))
+        episodes = await sample_long_group(sampler, prompt_length)
         sampled_at = time.perf_counter()
+        rng = random.Random(0)
+        batch = [example_of(turns, rng.random() - 0.5) for turns in episodes]
         learner = LocalLearner(model)
-        objective = Objective(loss="importance_sampling", divisor=GROUP_SIZE * turns * reply_length)
+        objective = Objective(loss="importance_sampling", divisor=GROUP_SIZE * LONG_TURNS * LONG_REPLY_TOKENS)
         result = await learner.forward_backward(batch, objective)
         await learner.optim_step(AdamParameters(learning_rate=settings.learning_rate), 1)
         seconds = time.perf_counter() - started
 
-        sampler_logprobs = [logprob for example in batch for turn in example for logprob in turn.sampled_logprobs]
-        learner_logprobs = [logprob for example in result.logprobs for logprob in example]
-        gaps = [abs(found - expected) for found, expected in zip(learner_logprobs, sampler_logprobs, strict=True)]
-        tokens_after_prompt = sum(len(example[-1].context) + reply_length - prompt_length for example in batch)
+        tokens_after_prompt = sum(len(turns[-1].context) + LONG_REPLY_TOKENS - prompt_length for turns in episodes)
         return {
             "seconds": seconds,
             "sampling_seconds": sampled_at - started,
             "distinct_tokens": prompt_length + tokens_after_prompt,
             "computed_tokens": result.computed_tokens,
-            "logprob_gap": max(gaps),
+            "logprob_gap": logprob_gap(episodes, result.logprobs),
             "peak_gb": peak_gb(),
         }
 
     return anyio.run(step)
+
+
+def hybrid_sampling(*, stock):
+    """Time the sampling of a long group on a random hybrid model, by Rollyard's decoder or by `StockDecoder`."""
+    import torch
+    import transformers
+
+    from rollyard.engine.learning.learner import LocalLearner
+    from rollyard.engine.model.hardware import keep_freed_memory
+    from rollyard.engine.model.language_model import LanguageModel
+    from rollyard.engine.model.lora import LoraShape
+    from rollyard.engine.sampling.padded_decoder import PaddedDecoder
+    from rollyard.engine.sampling.sampler import LocalSampler
+    from rollyard.rl.training.policy_gradient import example_of
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("qwen3_5_text", **HYBRID_CONFIG)
+    model = LanguageModel(transformers.AutoModelForCausalLM.from_config(config), lora=LoraShape(RANK))
+    keep_freed_memory()
+    decoder = StockDecoder(model) if stock else PaddedDecoder(model)
+    sampler = LocalSampler(decoder, model.worker)
+
+    async def sample():
+        await sampler.sample(SampleRequest([1, 2], 2))  # warms the model up
+        warm_up_tokens = decoder.computed_tokens
+        started = time.perf_counter()
+        cpu_started = time.process_time()
+        episodes = await sample_long_group(sampler, 1000)
+        figures = {
+            "seconds": time.perf_counter() - started,
+            "cpu_seconds": time.process_time() - cpu_started,
+            "computed_tokens": decoder.computed_tokens - warm_up_tokens,
+            "peak_gb": peak_gb(),
+        }
+        learner_logprobs = await LocalLearner(model).logprobs([example_of(turns, 0) for turns in episodes])
+        return figures | {"logprob_gap": logprob_gap(episodes, learner_logprobs)}
+
+    return anyio.run(sample)

@@ -11,7 +11,7 @@ from paths import EXAMPLES
 from programs import need, need_package
 
 from rollyard import Client
-from rollyard.engine.model import attention, hardware
+from rollyard.engine.model import attention
 from rollyard.engine.sampling import tree_decoder
 
 ALL_EXAMPLES = {file.parent.name for file in EXAMPLES.glob("*/environment.toml")}
@@ -297,5 +297,5 @@ def test_a_sampler_that_disagrees_with_the_learner_is_found(check_with_model, mo
 
 def test_a_step_that_hardly_fits_in_memory_is_found(check_with_model, monkeypatch):
     memory = SimpleNamespace(total=1 << 20, available=1 << 30)
-    monkeypatch.setattr(hardware.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
     assert "warning memory" in kinds(check_with_model())

@@ -8,34 +8,32 @@ import anyio
 import pytest
 import tiny
 import torch
+from decoding import decode, stock_sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learners import assert_close, backward, cached_pair, model_pair, pop_gradient, reinforce_loss, scored_episode
+from learners import (
+    FUSED_MODELS,
+    PADDED_MODELS,
+    TREE_MODELS,
+    VARIANTS,
+    assert_close,
+    backward,
+    cached_pair,
+    model_pair,
+    pop_gradient,
+    reinforce_loss,
+    scored_episode,
+)
 
 from rollyard.config import Settings
 from rollyard.engine.cpu import linear
 from rollyard.engine.learning import packed_batch
-from rollyard.engine.learning.interface import AdamParameters
-from rollyard.engine.learning.learner import LocalLearner
 from rollyard.engine.learning.packed_batch import PackedBatch
 from rollyard.engine.model import attention, tiles
-from rollyard.engine.model.language_model import LanguageModel
-from rollyard.engine.sampling.padded_decoder import PaddedDecoder
-from rollyard.engine.sampling.sequences import SequenceState
 from rollyard.engine.sampling.tree_decoder import TreeDecoder
 from rollyard.engine.tree import TokenTree
-from rollyard.errors import RollyardError
 from rollyard.records import SampleRequest, TurnTokens
 from rollyard.rl.training.policy_gradient import example_of
-
-TREE_MODELS = ["llama", "qwen3", "mistral", "qwen2", "gemma2", "granite", "gpt_oss", "llama4_text", "gpt2"]
-PADDED_MODELS = ["mamba", "lfm2", "qwen3_5_text", "bloom"]
-FUSED_MODELS = ["llama", "qwen3", "mistral", "qwen2"]
-# A variant is (architecture, LoRA rank, whether the weights are rounded to bfloat16). With every weight trained, a model
-# runs its own code. With an adapter, the faster CPU layers replace what they can.
-FULL_VARIANTS = [(architecture, 0, False) for architecture in TREE_MODELS + PADDED_MODELS]
-LORA_VARIANTS = [(architecture, 4, architecture != "mistral") for architecture in [*FUSED_MODELS, "gemma2", "granite"]]
-VARIANTS = FULL_VARIANTS + LORA_VARIANTS
 
 
 @st.composite
@@ -107,7 +105,6 @@ def test_logprobs_and_gradients_equal_the_stock_models(architecture, rank, round
         patch.setitem(tiles._MAX_TILE_QUERIES, "cpu", tile_size)
         patch.setattr(attention, "_MAX_FOLDED_QUERIES", 3)
         patch.setattr(tiles, "_MIN_CAUSAL_TILE_QUERIES", 4 if tile_size == 5 else 999)
-        patch.setattr(LanguageModel, "is_causal", True)  # even where that is wrong, it must change no result
         found = PackedBatch(example_of(turns, 0), padded=architecture in PADDED_MODELS).logprobs(model, 0.7)
         run_backward(model, episodes, config)
     assert_close(found, torch.tensor([logprob for turn in turns for logprob in turn.logprobs]))
@@ -166,67 +163,22 @@ def test_masks_grow_in_proportion_to_the_batch():
         tree = TokenTree()
         rows = [[group] * 40 + [token] * 60 for group in range(groups) for token in range(100, 108)]
         metadata = attention.AttentionMetadata([tree.insert([], row) for row in rows], torch.device("cpu"))
-        return sum(mask.numel() for mask in metadata.masks(None, torch.float32))
+        return sum(mask.numel() for mask in metadata.tiles_and_masks(None, torch.float32)[1])
 
     assert mask_entries(40) <= 10.5 * mask_entries(4)
 
 
-def decode(decoder, requests, *, stagger=0):
-    """Run requests to their ends, a new one joining after every `stagger` passes."""
-    sequences = [SequenceState(request) for request in requests]
-    passes = 0
-    while not all(sequence.done for sequence in sequences):
-        arrived = sequences[: passes // stagger + 1] if stagger else sequences
-        if waiting := [sequence for sequence in arrived if not sequence.done]:
-            decoder.advance(waiting)
-        passes += 1
-    return [sequence.to_sample() for sequence in sequences]
+@pytest.mark.parametrize("architecture", ["mistral", "llama4_text", "gemma4_text"])
+def test_a_sliding_window_costs_in_proportion_to_the_context(architecture, monkeypatch):
+    model, _ = cached_pair(architecture)
+    calls = spy_on(monkeypatch, attention, "_attend_tile")
 
+    def mask_entries(length):
+        calls.clear()
+        PackedBatch(example_of([TurnTokens([3] * length, [4], [0.0])], 0)).logprobs(model, 1)
+        return sum(mask.numel() for _, _, mask, *_ in calls)
 
-def stock_sample(stock, request):
-    """What a request samples from the stock model by itself, with the same random numbers."""
-    sequence = SequenceState(request)
-    while not sequence.done:
-        logits = stock(input_ids=torch.tensor([sequence.tokens]), use_cache=False).logits[0, -1].detach()
-        logprobs = (logits / request.temperature).log_softmax(-1)
-        cumulative = logprobs.double().exp().cumsum(0)
-        token = int((cumulative <= sequence.rng.random()).sum())
-        sequence.tokens.append(token)
-        sequence.logprobs.append(logprobs[token].item())
-    return sequence.to_sample()
-
-
-sample_requests = st.builds(
-    SampleRequest,
-    prompt=st.lists(st.integers(3, 4), min_size=1, max_size=9),
-    max_tokens=st.integers(1, 7),
-    stop=st.just(frozenset({0, 1, 2})),
-    temperature=st.sampled_from([1.0, 0.6, 0.1]),
-    seed=st.integers(0, 1000),
-)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "rank", "round_weights"), VARIANTS)
-@settings(max_examples=12)
-@given(
-    st.lists(sample_requests, min_size=1, max_size=8),
-    st.integers(0, 3),
-    st.sampled_from([20, 500]),
-    st.sampled_from([3, 64]),
-)
-def test_decoding_together_samples_what_each_request_would_alone(
-    architecture, rank, round_weights, requests, stagger, capacity, tokens_per_pass
-):
-    model, stock = cached_pair(architecture, rank, round_weights)
-    if model.why_padded:
-        decoder = PaddedDecoder(model)
-    else:
-        decoder = TreeDecoder(model, capacity=capacity, tokens_per_pass=tokens_per_pass)
-    for request, found in zip(requests, decode(decoder, requests, stagger=stagger), strict=True):
-        expected = stock_sample(stock, request)
-        assert found.tokens == expected.tokens
-        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    assert 0 < mask_entries(3200) <= 4.2 * mask_entries(800)
 
 
 @pytest.mark.slow
@@ -262,17 +214,6 @@ def test_the_sampler_computes_each_distinct_prefix_once(stagger):
     assert len(distinct) < 22 + 16 * 5  # so some sampled tokens were shared, and not only the prompts
 
 
-def test_a_context_that_the_cache_cannot_hold_raises():
-    with pytest.raises(RollyardError, match=r"lower limits\.tokens"):
-        decode(TreeDecoder(cached_pair("llama")[0], capacity=10), [SampleRequest([3] * 8, 8)])
-
-
-def test_temperature_zero_takes_the_likeliest_token():
-    model, stock = cached_pair("llama")
-    [sample] = decode(TreeDecoder(model), [SampleRequest([3, 4], 1, temperature=0)])
-    assert sample.tokens == [stock(torch.tensor([[3, 4]])).logits[0, -1].argmax().item()]
-
-
 @pytest.mark.anyio
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
 async def test_before_any_update_the_ratio_is_one(temperature):
@@ -284,23 +225,6 @@ async def test_before_any_update_the_ratio_is_one(temperature):
     ]
     update = await backward(model, episodes, Settings(sampling={"temperature": temperature}))
     assert update.loss == pytest.approx(-1, abs=1e-5)
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize(("architecture", "decoder_class"), [("llama", TreeDecoder), ("lfm2", PaddedDecoder)])
-async def test_no_cache_outlives_its_weights(architecture, decoder_class):
-    model, stock = model_pair(architecture, 4)
-    decoder = decoder_class(model)
-    request = SampleRequest([3, 4, 5], 6, seed=1)
-    [before] = decode(decoder, [request])
-    learner = LocalLearner(model)
-    turn = TurnTokens([3, 4, 5], before.tokens, before.logprobs, before.versions)
-    await backward(model, [scored_episode([turn], 1)], Settings(), learner)
-    await learner.optim_step(AdamParameters(learning_rate=0.01), 1)
-    stock.load_state_dict(model.adapter.state_dict())
-    [after] = decode(decoder, [request])
-    assert after.logprobs == pytest.approx(stock_sample(stock, request).logprobs, abs=1e-4)
-    assert after.logprobs != pytest.approx(before.logprobs, abs=1e-2)
 
 
 @pytest.mark.parametrize("architecture", [*FUSED_MODELS, "gemma2", "granite"])
@@ -376,6 +300,6 @@ def test_a_prompt_past_every_budget_is_still_shared_and_needs_no_mask():
     reinforce_loss(episodes, stock).backward()
     assert_close(pop_gradient(model.hf_model), pop_gradient(stock))
     chain = TokenTree().insert([], [9] * 2000)
-    metadata = attention.AttentionMetadata([chain], model.device, is_causal=True)
-    [mask] = metadata.masks(None, torch.float32, sdpa_heads=2)
+    metadata = attention.AttentionMetadata([chain], model.device)
+    _, [mask] = metadata.tiles_and_masks(None, torch.float32, sdpa_heads=2)
     assert mask.numel() == 0

@@ -14,6 +14,26 @@ from rollyard.engine.model.lora import LoraShape
 from rollyard.rl.training.policy_gradient import minibatches
 from rollyard.rl.training.updates import Update, update_metrics
 
+TREE_MODELS = [
+    "llama",
+    "qwen3",
+    "mistral",
+    "qwen2",
+    "gemma2",
+    "granite",
+    "gpt_oss",
+    "llama4_text",
+    "gpt2",
+    "gemma4_text",
+]
+PADDED_MODELS = ["mamba", "lfm2", "qwen3_5_text", "bloom"]
+FUSED_MODELS = ["llama", "qwen3", "mistral", "qwen2"]
+# A variant is (architecture, LoRA rank, whether the weights are rounded to bfloat16). With every weight trained, a model
+# runs its own code. With an adapter, the faster CPU layers replace what they can.
+FULL_VARIANTS = [(architecture, 0, False) for architecture in TREE_MODELS + PADDED_MODELS]
+LORA_VARIANTS = [(architecture, 4, architecture != "mistral") for architecture in [*FUSED_MODELS, "gemma2", "granite"]]
+VARIANTS = FULL_VARIANTS + LORA_VARIANTS
+
 
 def model_pair(architecture, rank=0, round_weights=False, alpha=32, targets=(), **changes):
     """A tiny `LanguageModel`, and a stock model with the same weights that runs none of Rollyard's code.

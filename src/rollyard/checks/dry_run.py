@@ -20,15 +20,11 @@ from rollyard.rl.advantages import ADVANTAGE_FUNCTIONS, AdvantageFunction, compu
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.rollout.episode import LocalRolloutRunner
 from rollyard.rl.rollout.groups import play_groups, training_order
-from rollyard.rl.training.logprob_check import logprob_differences
+from rollyard.rl.training.logprob_check import describe_excess, logprob_differences
 from rollyard.rl.training.policy_gradient import example_of, objective_for, turn_tokens_of
 
 if TYPE_CHECKING:
     from rollyard.engine.model.language_model import LanguageModel
-
-# How far two computations of the same log-probability may differ.
-_MAX_FLOAT32_GAP = 1e-3
-_MAX_BFLOAT16_GAP = 0.3
 
 _MAX_MEMORY_FRACTION = 0.9
 _MIN_VALID_CALL_FRACTION = 0.2
@@ -63,7 +59,7 @@ async def dry_run(
 
     `functions` holds the user's own functions, if any, under the keys "loss" and "advantage".
     """
-    from rollyard.engine.learning.tree_check import tree_gap
+    from rollyard.engine.learning.tree_check import tree_gaps
     from rollyard.engine.model.hardware import memory_use
 
     callback.phase("Playing a step", settings.groups_per_batch * settings.group_size)
@@ -86,12 +82,13 @@ async def dry_run(
         logprob_gaps.extend(gap for _, gap in logprob_differences(turns, logprobs))
     seconds = time.monotonic() - started
     used_bytes, total_bytes = memory_use(model.device)
+    gaps_in_tree = await model.worker.run(partial(tree_gaps, model, batch, settings.sampling.temperature))
 
     calls = [call for episode in episodes for call in episode.calls]
     measured = DryRunMeasurements(
         groups_with_signal=sum(group.has_signal for group in groups) / len(groups),
         valid_calls=sum(not call.error for call in calls) / len(calls) if calls else None,
-        tree_gap=await model.worker.run(partial(tree_gap, model, batch, settings.sampling.temperature)),
+        tree_gap=max(gaps_in_tree, default=None),
         logprob_gap=max(logprob_gaps, default=None),
         step_seconds=seconds,
         step_bytes=used_bytes,
@@ -101,7 +98,7 @@ async def dry_run(
         initial_observation = await runner.initial_observation(tasks, with_turns.task)
         has_tools = bool(initial_observation.tools)
 
-    findings += _check_logprobs(model, measured)
+    findings += _check_logprobs(model, gaps_in_tree, logprob_gaps)
     findings += _check_signal(groups, measured)
     if has_tools:
         findings += _check_calls(episodes, measured)
@@ -121,21 +118,22 @@ def _with_advantages(
         return [compute_advantages(group, remove_constant=remove_constant) for group in groups], [finding]
 
 
-def _check_logprobs(model: "LanguageModel", measured: DryRunMeasurements) -> Iterator[Finding]:
+def _check_logprobs(
+    model: "LanguageModel", tree_gaps: Sequence[float], logprob_gaps: Sequence[float]
+) -> Iterator[Finding]:
     """Report a model that cannot use prefix sharing, and log-probabilities that should agree but do not."""
     if model.why_padded:
         message = "this model cannot share tokens in a tree"
         yield Finding("tree", "warning", message, model.why_padded, "Nothing is wrong, but it is slower")
 
-    max_gap = _MAX_FLOAT32_GAP if model.is_float32 else _MAX_BFLOAT16_GAP
     remedy = 'Do not train this model as it is: try dtype = "float32", or another model'
     comparisons = [
-        ("tree", "the tree and the model's own pass disagree", measured.tree_gap),
-        ("logprobs", "the sampler and the learner disagree", measured.logprob_gap),
+        ("tree", "the tree and the model's own pass disagree", tree_gaps),
+        ("logprobs", "the sampler and the learner disagree", logprob_gaps),
     ]
-    for check, message, gap in comparisons:
-        if gap is not None and not gap <= max_gap:  # unlike `gap > max_gap`, this catches NaN
-            yield Finding(check, "error", message, f"log-probabilities differ by up to {gap:.2g}", remedy)
+    for check, message, gaps in comparisons:
+        if excess := describe_excess(gaps, is_float32=model.is_float32):
+            yield Finding(check, "error", message, excess, remedy)
 
 
 def _check_signal(groups: Sequence[Group], measured: DryRunMeasurements) -> Iterator[Finding]:

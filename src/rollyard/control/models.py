@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
+from rollyard.base.memory import main_memory
 from rollyard.control.operation import Caller, operation, threaded
 from rollyard.engine.learning.interface import default_micro_batch_tokens
 
@@ -87,7 +86,7 @@ def _detect_device() -> tuple[str, int]:
             output = subprocess.check_output(query, text=True, timeout=10)
             first_gpu_mebibytes = int(output.split()[0])
             return "cuda", first_gpu_mebibytes << 20
-    return "cpu", psutil.virtual_memory().total
+    return "cpu", main_memory().total
 
 
 def _cached_chat_models() -> dict[str, Path]:
@@ -109,7 +108,7 @@ def _cached_chat_models() -> dict[str, Path]:
 
 def _is_chat_model(folder: Path) -> bool:
     tokenizer_config = folder / "tokenizer_config.json"
-    has_template = (folder / "chat_template.jinja").exists() or (
+    has_template = any(folder.glob("chat_template.*")) or (
         tokenizer_config.exists() and b'"chat_template"' in tokenizer_config.read_bytes()
     )
     return has_template and any(folder.glob("*.safetensors"))

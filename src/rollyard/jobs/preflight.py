@@ -28,6 +28,7 @@ from rollyard.records import Finding, InitialObservation, TaskSet
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.rollout.episode import LocalRolloutRunner, initial_observation_of
 from rollyard.rl.training.custom_functions import load_functions
+from rollyard.store.adapters import read_layout
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +143,8 @@ async def _check_with_model(
     """Load the model and check the prompts. For reinforcement learning, also make a dry run of one step."""
     prompt = system_prompt(settings)
     callback.phase(f"Loading {settings.model}")
-    loaded = await assembly.load(settings, stack, trainable=True, start=checkpoint)
+    layout = await threaded(read_layout)(checkpoint) if checkpoint else None
+    loaded = await assembly.load(settings, stack, trainable=True, start=checkpoint, layout=layout)
     policy = assembly.token_policy(loaded.tokenizer_info, assembly.local_sampler(loaded.model, settings), settings)
     findings: list[Finding] = []
     for tasks in (environment.training, environment.held_out):

@@ -115,7 +115,8 @@ async def _local_components(
     settings = job.settings
     training, held_out = await open_task_sets(settings, job.env_objects, backend, stack, holder=f"run {folder.id}")
     callback.phase(f"Loading {settings.model}")
-    loaded = await assembly.load(settings, stack, trainable=True, start=folder.initial_weights)
+    layout = await threaded(folder.weight_layout)()
+    loaded = await assembly.load(settings, stack, trainable=True, start=folder.initial_weights, layout=layout)
 
     def components_with(sampler: Sampler, learner: Learner) -> Components[TaskSet]:
         policy = assembly.token_policy(loaded.tokenizer_info, sampler, settings)

@@ -1,8 +1,9 @@
-"""Reading the folder of a peft adapter that was made elsewhere, without loading torch."""
+"""Reading a folder of saved weights, such as a peft adapter that was made elsewhere, without loading torch."""
 
 import json
 import math
 import re
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,12 @@ _LORA_VARIANT_KEYS = (
 """Keys of peft's config that make an adapter more than plain LoRA of one rank."""
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 """The values of init_lora_weights that leave the base model as it is. PiSSA and its like change it."""
+_LAYER_KEYS = ("target_modules", "exclude_modules", "target_parameters", "rank_pattern", "alpha_pattern")
+"""Keys of peft's config that say which layers have an adapter, and of what shape."""
+_FUSED_EXPERTS_PATTERN = r".*\.gate_up_proj"
+"""The key under which peft doubles the rank and alpha of a mixture's fused gate and up projections."""
+_TEXT_MODEL_NAMES = {"language_model", "text_model"}
+"""The names under which multimodal models hold their text model."""
 
 CHAT_TEMPLATE = "chat_template.jinja"
 NAMED_CHAT_TEMPLATES = "additional_chat_templates"
@@ -49,6 +56,32 @@ _SAVED_NAME = re.compile(rf"\w[\w.]*|{NAMED_CHAT_TEMPLATES}/\w[^/]*")
 def is_tokenizer_file(name: str) -> bool:
     """Whether a path within a model's folder is of its tokenizer, its chat templates or its generation config."""
     return bool(_SAVED_NAME.fullmatch(name)) and any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES)
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """How a model must be built for some saved weights, and their optimiser's state, to fit it."""
+
+    is_multimodal: bool
+    """Whether they are of a whole multimodal model, and not of a model that has only text layers."""
+    adapter_layers: dict[str, Any]
+    """The part of an adapter's peft config that picks its layers. Empty for a whole model."""
+
+
+def read_layout(folder: Path) -> WeightLayout | None:
+    """The layout of the adapter or whole model in a folder.
+
+    None if it holds neither, or they are damaged. Damage is reported when the weights themselves are read.
+    """
+    try:
+        if not (folder / ADAPTER_CONFIG).is_file():
+            return WeightLayout("text_config" in json.loads(read_text(folder / "config.json")), {})
+        config = {**json.loads(read_text(folder / ADAPTER_CONFIG))}
+        names = _weight_names(folder / ADAPTER_WEIGHTS) if (folder / ADAPTER_WEIGHTS).is_file() else []
+    except (OSError, ValueError, TypeError, InputError):
+        return None
+    is_multimodal = any(_TEXT_MODEL_NAMES.intersection(name.split(".")) for name in names)
+    return WeightLayout(is_multimodal, {key: config[key] for key in _LAYER_KEYS if config.get(key)})
 
 
 def tokenizer_files(folder: Path) -> list[str]:
@@ -95,6 +128,8 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
 
 def _check_is_plain_lora(config: dict[str, Any], folder: Path) -> None:
     unsupported = [key for key in _LORA_VARIANT_KEYS if config.get(key)]
+    if _doubles_only_fused_experts(config):
+        unsupported = [key for key in unsupported if key not in ("rank_pattern", "alpha_pattern")]
     if config.get("peft_type") != "LORA":
         unsupported.append("peft_type")
     if config.get("bias", "none") != "none":
@@ -108,21 +143,35 @@ def _check_is_plain_lora(config: dict[str, Any], folder: Path) -> None:
         )
 
 
+def _doubles_only_fused_experts(config: dict[str, Any]) -> bool:
+    """Whether an adapter's only other rank is the one that peft itself gives to fused experts, at the same scale."""
+    return (
+        config.get("rank_pattern") == {_FUSED_EXPERTS_PATTERN: 2 * config.get("r", 0)}
+        and config.get("alpha_pattern") == {_FUSED_EXPERTS_PATTERN: 2 * config.get("lora_alpha", 0)}
+        and not config.get("use_rslora")
+    )
+
+
 def _target_modules(weights: Path) -> list[str]:
-    """The names of the adapted modules, such as `q_proj`.
+    """The names of the adapted modules, such as `q_proj` or `experts`.
 
     They are read from the weights, because the config may give only a regular expression.
     """
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(weights, "numpy") as tensors:
-            names = list(tensors.keys())
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{weights} is damaged: {error}") from None
+    names = _weight_names(weights)
     if others := [name for name in names if not name.endswith((".lora_A.weight", ".lora_B.weight"))]:
         raise InputError(
             f"checkpoints.start_from: only adapters of linear layers can be trained on, and {weights} has {others[0]}. "
             "Merge it into its model, and set model to that"
         )
-    return sorted({name.split(".")[-3] for name in names})
+    # Where a module has two adapted parameters, as fused experts do, peft puts the first under "base_layer".
+    return sorted({name.replace(".base_layer", "").split(".")[-3] for name in names})
+
+
+def _weight_names(weights: Path) -> list[str]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(weights, "numpy") as tensors:
+            return list(tensors.keys())
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{weights} is damaged: {error}") from None

@@ -28,6 +28,7 @@ from rollyard.base.validation import validate
 from rollyard.config import Settings
 from rollyard.errors import InputError
 from rollyard.records import Run
+from rollyard.store.adapters import WeightLayout, read_layout
 from rollyard.store.checkpoints import Checkpoints
 from rollyard.store.episodes import Episodes
 from rollyard.store.files import FORMAT, Damaged, append_line, encode, read_json, read_lines, write_json, write_text
@@ -82,6 +83,11 @@ class RunFolder:
         """The tokenizer that decodes the token ids in stored episodes."""
         self.stop_request = self.path / "stop"
         """A file whose existence asks the run to stop."""
+
+    def weight_layout(self) -> WeightLayout | None:
+        """The layout of the run's last checkpoint, or else of the weights that it starts from."""
+        steps = self.checkpoints.steps()
+        return read_layout(self.checkpoints.path(steps[-1]) if steps else self.initial_weights)
 
     def claim(self, wait: float = 0) -> Lock | None:
         """Take the folder's lock, or return None if another process still holds it after `wait` seconds."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollyard.engine.cpu.linear import FusedLora, Projection, can_accelerate
-from rollyard.engine.model.attention import AttentionMetadata
+from rollyard.engine.model.attention import PassAttention
 
 _FUSABLE_CLASSES = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
 
@@ -53,7 +53,7 @@ class FusedLayer:
         self._scale = attention.scaling
 
     def __call__(
-        self, hidden: Tensor, *args: Any, attention_metadata: AttentionMetadata | None = None, **inputs: Any
+        self, hidden: Tensor, *args: Any, attention_metadata: PassAttention | None = None, **inputs: Any
     ) -> Tensor:
         if attention_metadata is None:
             return self._stock_forward(hidden, *args, **inputs)  # type: ignore[no-any-return]

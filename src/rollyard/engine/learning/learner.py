@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -24,7 +24,7 @@ from rollyard.engine.learning.interface import (
     default_micro_batch_tokens,
 )
 from rollyard.engine.learning.losses import LossInputs, needs_whole_examples, total_kl, total_loss
-from rollyard.engine.learning.micro_batches import Entry, micro_batches
+from rollyard.engine.learning.micro_batches import Entry, is_one_row, micro_batches
 from rollyard.engine.learning.packed_batch import PackedBatch
 from rollyard.engine.learning.process_group import ProcessGroup, clip_gradients
 from rollyard.engine.model.language_model import LanguageModel
@@ -109,7 +109,13 @@ class LocalLearner:
         totals = _RankTotals()
         if not self._yield_to_sampler:
             await worker.run(self._model.drop_caches)
+        loss = None
         try:
+            if needs_whole_examples(objective) and self._model.why_padded and not all(map(is_one_row, batch)):
+                # An example's rows may not fit one pass. So the loss is taken first, from passes with no gradient.
+                logprobs = await self.logprobs(batch, objective.temperature)
+                loss, batch = await worker.run(partial(_linearize, objective, batch, logprobs, self._model.device))
+                objective = replace(objective, loss="cross_entropy")
             backward = partial(self._backward, objective, totals)
             await self._for_each_micro_batch(backward, batch, keep_examples_whole=needs_whole_examples(objective))
         except BaseException:
@@ -117,9 +123,10 @@ class LocalLearner:
                 await worker.run(self._optimizer.zero_grad)
             raise
         ranks = await worker.run(partial(self._process_group.gather, totals))
+        kl = sum(rank.kl for rank in ranks)
         return ForwardResult(
-            loss=sum(rank.loss for rank in ranks),
-            kl=sum(rank.kl for rank in ranks),
+            loss=sum(rank.loss for rank in ranks) if loss is None else loss + objective.kl_weight * kl,
+            kl=kl,
             logprobs=_by_example(batch, ranks),
             computed_tokens=sum(rank.computed_tokens for rank in ranks),
             flat_tokens=sum(len(PackedBatch(example).tokens) for example in batch),
@@ -238,6 +245,26 @@ def _loss_inputs(entries: Sequence[Entry], logprobs: Tensor) -> LossInputs:
         weights=float_tensor([weight for entry in entries for weight in entry.sequence.weights]),
         examples=torch.tensor(examples, device=logprobs.device),
     )
+
+
+def _linearize(
+    objective: Objective, batch: Sequence[TrainingExample], logprobs: Sequence[list[float]], device: torch.device
+) -> tuple[float, list[TrainingExample]]:
+    """The loss at these log-probabilities, and the batch with weights that give the cross-entropy the same gradient."""
+    entries = [
+        Entry(index, position, sequence)
+        for index, example in enumerate(batch)
+        for position, sequence in enumerate(example)
+    ]
+    values = torch.tensor([logprob for example in logprobs for logprob in example], device=device, requires_grad=True)
+    loss = total_loss(objective, _loss_inputs(entries, values))
+    [gradient] = torch.autograd.grad(loss, values)
+    weights = iter((-gradient).tolist())
+    weighted: list[TrainingExample] = [
+        [replace(sequence, weights=list(islice(weights, len(sequence.targets)))) for sequence in example]
+        for example in batch
+    ]
+    return loss.item() / objective.divisor, weighted
 
 
 def _by_example(batch: Sequence[TrainingExample], ranks: Sequence[_RankTotals]) -> list[list[float]]:

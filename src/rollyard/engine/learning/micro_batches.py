@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollyard.engine.learning.interface import TokenSequence, TrainingExample
-from rollyard.engine.learning.packed_batch import input_tokens
+from rollyard.engine.learning.packed_batch import input_tokens, padded_rows
 from rollyard.engine.learning.process_group import ProcessGroup
 from rollyard.engine.model.language_model import LanguageModel
 from rollyard.engine.tree import pack, partition
@@ -35,23 +35,21 @@ def micro_batches(
     *,
     keep_examples_whole: bool,
 ) -> list[list[Entry]]:
-    """This rank's micro-batches. Any with over `budget` tokens needs gradient checkpointing."""
-    is_padded = model.why_padded is not None
+    """This rank's micro-batches. Any with over `budget` tokens needs gradient checkpointing.
+
+    On padded batches, an example stays whole only if it is one row, whatever `keep_examples_whole` says.
+    """
     units = [
         [Entry(index, position, sequence) for position, sequence in enumerate(example)]
         for index, example in enumerate(batch)
         if example
     ]
-    if not (keep_examples_whole or is_padded):
+    if model.why_padded:
+        return _padded_micro_batches(units, process_group, budget)
+    if not keep_examples_whole:
         units = [[entry] for unit in units for entry in unit]
 
-    def tokens_of(entry: Entry) -> list[int]:
-        if is_padded:
-            # Padded examples share no prefixes. A different first token for each example tells the packer so.
-            return [entry.example, *input_tokens(entry.sequence)]
-        return input_tokens(entry.sequence)
-
-    tokens = [[tokens_of(entry) for entry in unit] for unit in units]
+    tokens = [[input_tokens(entry.sequence) for entry in unit] for unit in units]
     if process_group.size > 1:
         own_indexes = partition(tokens, process_group.size)[process_group.rank]
         units = [units[index] for index in own_indexes]
@@ -59,7 +57,7 @@ def micro_batches(
 
     # Small trees repeat the prefix across each cut. If it is long, large trees with checkpointing are cheaper.
     plans = [list(pack(tokens, budget))]
-    if len(plans[0]) > 1 and not is_padded and model.layers:
+    if len(plans[0]) > 1 and model.layers:
         plans.append(list(pack(tokens, budget * _CHECKPOINTING_TOKEN_FACTOR, _OVERSIZE_SLACK)))
 
     def cost(plan: list[tuple[list[int], int]]) -> float:
@@ -67,3 +65,40 @@ def micro_batches(
 
     cheapest = min(plans, key=cost)
     return [[entry for index in indexes for entry in units[index]] for indexes, _ in cheapest]
+
+
+def is_one_row(example: TrainingExample) -> bool:
+    """Whether an example's sequences are all prefixes of its longest, as when no turn has rewritten the history."""
+    return len(padded_rows([input_tokens(sequence) for sequence in example])) <= 1
+
+
+class _Row(NamedTuple):
+    """A row of a padded batch, and the sequences that are prefixes of it."""
+
+    tokens: list[int]
+    entries: list[Entry]
+
+
+def _padded_micro_batches(examples: list[list[Entry]], process_group: ProcessGroup, budget: int) -> list[list[Entry]]:
+    """This rank's micro-batches of at most `budget` tokens, padding included. A longer row is one by itself."""
+    # Rows are found within each example first, so that its turns stay together even if others' rows hold some of them.
+    rows = []
+    for example in examples:
+        rows += _merge_prefixes([_Row(input_tokens(entry.sequence), [entry]) for entry in example])
+    rows = sorted(_merge_prefixes(rows), key=lambda row: len(row.tokens), reverse=True)
+    rows = rows[process_group.rank :: process_group.size]
+
+    planned: list[list[_Row]] = []
+    for row in rows:
+        if not planned or (len(planned[-1]) + 1) * len(planned[-1][0].tokens) > budget:
+            planned.append([])
+        planned[-1].append(row)
+    return [sorted(entry for row in together for entry in row.entries) for together in planned]
+
+
+def _merge_prefixes(rows: Sequence[_Row]) -> list[_Row]:
+    """Give the entries of each row that is a prefix of another to that other."""
+    return [
+        _Row(rows[indexes[0]].tokens, [entry for index in indexes for entry in rows[index].entries])
+        for indexes in padded_rows([row.tokens for row in rows])
+    ]

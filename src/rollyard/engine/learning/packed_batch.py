@@ -20,6 +20,20 @@ def input_tokens(sequence: TokenSequence) -> list[int]:
     return [*sequence.context, *sequence.targets[:-1]]
 
 
+def padded_rows(inputs: Sequence[list[int]]) -> list[list[int]]:
+    """Share rows among inputs: one that is a prefix of another needs no row of its own.
+
+    Returns, for each row, the indexes of the inputs that it holds. The first is the row itself.
+    """
+    rows: list[list[int]] = []
+    for index in sorted(range(len(inputs)), key=lambda index: inputs[index], reverse=True):
+        tokens = inputs[index]
+        if not rows or inputs[rows[-1][0]][: len(tokens)] != tokens:
+            rows.append([])
+        rows[-1].append(index)
+    return rows
+
+
 class PackedBatch:
     """Sequences laid out for one forward pass: as a tree or, for a model without tree attention, as padded rows."""
 
@@ -29,8 +43,7 @@ class PackedBatch:
         self._padded_rows: list[list[int]] = []
         self._chains: list[Chain] = []
         inputs = [input_tokens(sequence) for sequence in batch]
-        order = sorted(range(len(batch)), key=lambda index: inputs[index])
-        paths = self._pack_as_rows(inputs, order) if padded else self._pack_as_tree(inputs, order)
+        paths = self._pack_as_rows(inputs) if padded else self._pack_as_tree(inputs)
 
         self._targets: list[int] = []
         self._predicting_nodes: list[int] = []
@@ -39,28 +52,26 @@ class PackedBatch:
             self._targets += sequence.targets
             self._predicting_nodes += paths[index][len(sequence.context) - 1 : len(inputs[index])]
 
-    def _pack_as_tree(self, inputs: list[list[int]], order: list[int]) -> dict[int, Sequence[int]]:
+    def _pack_as_tree(self, inputs: list[list[int]]) -> dict[int, Sequence[int]]:
         """Lay the inputs out as a tree. Returns, for each input, the indexes of its tokens in `tokens`."""
         tree = TokenTree()
         paths = {}
-        for index in order:
+        for index in sorted(range(len(inputs)), key=lambda index: inputs[index]):
             chain = tree.insert([], inputs[index])
             self._chains.append(chain)
             self.tokens += inputs[index][chain.start :]
             paths[index] = chain.path
         return paths
 
-    def _pack_as_rows(self, inputs: list[list[int]], order: list[int]) -> dict[int, Sequence[int]]:
+    def _pack_as_rows(self, inputs: list[list[int]]) -> dict[int, Sequence[int]]:
         """Lay the inputs out as padded rows. Returns, for each input, the indexes of its row's tokens in `tokens`."""
         width = max(len(tokens) for tokens in inputs)
-        rows = self._padded_rows
         paths: dict[int, Sequence[int]] = {}
-        for index in reversed(order):
-            tokens = inputs[index]
-            if not rows or rows[-1][: len(tokens)] != tokens:  # a prefix of the last row needs no row of its own
-                rows.append(tokens + [0] * (width - len(tokens)))
-                self.tokens += rows[-1]
-            paths[index] = range((len(rows) - 1) * width, len(rows) * width)
+        for indexes in padded_rows(inputs):
+            tokens = inputs[indexes[0]]
+            paths |= dict.fromkeys(indexes, range(len(self.tokens), len(self.tokens) + width))
+            self._padded_rows.append(tokens + [0] * (width - len(tokens)))
+            self.tokens += self._padded_rows[-1]
         return paths
 
     def logprobs(self, model: LanguageModel, temperature: float) -> Tensor:

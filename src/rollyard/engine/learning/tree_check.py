@@ -12,15 +12,15 @@ _MAX_SEQUENCES = 4
 
 
 @torch.no_grad()
-def tree_gap(model: LanguageModel, batch: Sequence[TrainingExample], temperature: float) -> float | None:
-    """The largest difference between the tree's log-probabilities and those of the model's own attention.
+def tree_gaps(model: LanguageModel, batch: Sequence[TrainingExample], temperature: float) -> list[float]:
+    """For each token, how far the tree's log-probability is from that by the model's own attention.
 
-    It is measured on the batch's first few sequences. None if there are none, or the model has no tree attention.
+    They are measured on the batch's first few sequences. There are none if the model has no tree attention.
     """
     sequences = [sequence for example in batch for sequence in example][:_MAX_SEQUENCES]
     if model.why_padded or not sequences:
-        return None
+        return []
     tree_logprobs = PackedBatch(sequences).logprobs(model, temperature)
     with model.stock_attention():
         stock_logprobs = [PackedBatch([sequence], padded=True).logprobs(model, temperature) for sequence in sequences]
-    return float((tree_logprobs - torch.cat(stock_logprobs)).abs().max())
+    return (tree_logprobs - torch.cat(stock_logprobs)).abs().tolist()

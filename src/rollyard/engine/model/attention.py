@@ -6,7 +6,8 @@ token's ancestors are rows of the KV cache.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -29,10 +30,12 @@ On a CPU that is every tile but the causal ones.
 class KVCache:
     """The sampler's cache: as many named tables as the model needs, each with one row per node of the tree."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, *, is_preallocated: bool = False) -> None:
+        """With `is_preallocated`, the tables have their full size from the start, and unwritten rows are 0."""
         self.capacity = capacity
         self.tables: dict[object, Tensor] = {}
-        self._reserved_rows = 0
+        self._is_preallocated = is_preallocated
+        self._reserved_rows = capacity if is_preallocated else 0
 
     def reserve(self, nodes: int) -> None:
         """Make the tables hold at least this many nodes, from their next write on.
@@ -46,20 +49,61 @@ class KVCache:
         """Store the rows of these nodes in a table, and return the whole table."""
         table = self.tables.get(name, rows[:0])
         if len(table) < self._reserved_rows:
-            self.tables[name] = rows.new_empty(self._reserved_rows, *rows.shape[1:])
+            allocate = rows.new_zeros if self._is_preallocated else rows.new_empty
+            self.tables[name] = allocate(self._reserved_rows, *rows.shape[1:])
             self.tables[name][: len(table)] = table
         return self.tables[name].index_copy_(0, nodes, rows)
 
 
-class _MaskRule(NamedTuple):
+@dataclass(frozen=True)
+class MaskRule:
     """Which positions a layer lets a query see (a sliding window, say), as the model's own code states it."""
 
     allows: Callable[..., Tensor]
     """Transformers' mask function, of a batch index, a head index, query positions and key positions."""
 
+    def __getitem__(self, _: object) -> "MaskRule":
+        """The rule stands where a model expects a mask, and Gemma 4 takes a slice of that, with every query in it."""
+        return self
+
+    def first_visible(self, positions: Tensor) -> Tensor:
+        """For each query position, the first key position that it can see. It can see all those from there on."""
+        zero = positions.new_zeros(())
+        low = torch.zeros_like(positions)
+        if self.allows(zero, zero, positions, low).all():
+            return low
+        high = positions
+        for _ in range(int(positions.max()).bit_length()):  # a binary search
+            middle = (low + high) // 2
+            is_visible = self.allows(zero, zero, positions, middle)
+            high = torch.where(is_visible, middle, high)
+            low = torch.where(is_visible, low, middle + 1)
+        return high
+
+
+class PassAttention(Protocol):
+    """The attention of one forward pass, which every layer calls in turn."""
+
+    positions: Tensor
+    """The position of each of the pass's tokens."""
+    memo: dict[object, Any]
+    """Values that are the same in every layer, so that only the first computes them."""
+
+    def attend(
+        self,
+        query: Tensor,  # (tokens, heads, head_dim)
+        key: Tensor,  # (tokens, key heads, head_dim)
+        value: Tensor,
+        rule: MaskRule | None,
+        scale: float,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """One layer's attention output: (tokens, heads, head_dim)."""
+
 
 class AttentionMetadata:
-    """What attention needs to know about one forward pass, whose tokens are the new nodes of the chains, in order.
+    """The `PassAttention` of a pass whose tokens are the new nodes of some chains of the tree, in order.
 
     Without a cache the chains must be a whole tree in order of insertion, so that node n is token n.
     """
@@ -67,85 +111,97 @@ class AttentionMetadata:
     def __init__(
         self, chains: Sequence[Chain], device: torch.device, cache: KVCache | None = None, *, is_causal: bool = False
     ) -> None:
-        """`is_causal` is a hint that every layer sees all of a token's ancestors. A wrong hint only costs memory."""
         self.cache = cache
+        self._chains = chains
         nodes = [node for path, start in chains for node in path[start:]]
         self.nodes = torch.tensor(nodes, device=device)
         if cache:
             cache.reserve(max(nodes) + 1)
-        self.tiles = make_tiles(chains, device, is_causal=is_causal)
-        self.positions = torch.cat([tile.query_positions[:, 0] for tile in self.tiles])
+        positions = [position for path, start in chains for position in range(start, len(path))]
+        self.positions = torch.tensor(positions, device=device)
         self.memo: dict[object, Any] = {}
-        """Values that are the same in every layer, so that only the first computes them."""
-        self._key_nodes = torch.cat([tile.key_nodes for tile in self.tiles])
-        self._queries_per_tile = [len(tile.ancestors) for tile in self.tiles]
         self._layers_cached = 0
 
     def attend(
         self,
-        query: Tensor,  # (tokens, heads, head_dim)
-        key: Tensor,  # (tokens, key heads, head_dim)
+        query: Tensor,
+        key: Tensor,
         value: Tensor,
-        rule: _MaskRule | None,
+        rule: MaskRule | None,
         scale: float,
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """One layer's attention output: (tokens, heads, head_dim)."""
         key_heads = key.shape[1]
         uses_sdpa = softcap is None and sinks is None
         sdpa_heads = query.shape[1] // key_heads if uses_sdpa else None
         queries = query.unflatten(1, (key_heads, -1))  # (tokens, key heads, heads per key head, head_dim)
-        masks = self.masks(rule, query.dtype, sdpa_heads)
-        kv_by_tile = self._gather_kv(key, value)
+        tiles, masks = self.tiles_and_masks(rule, query.dtype, sdpa_heads)
+        kv_by_tile = self._gather_kv(tiles, join_kv(key, value))
 
-        if self.tiles[0].is_padded:
+        if tiles[0].is_padded:
             [kv] = kv_by_tile
             kv = kv.unflatten(0, (len(query), -1)).transpose(1, 2)
             sinks = None if sinks is None else sinks.view(key_heads, -1, 1)
             return _attend(queries, kv, masks[0][:, None, None], scale, softcap, sinks).flatten(1, 2)
 
         sinks = None if sinks is None else sinks.view(key_heads, -1, 1, 1)
-        queries_by_tile = torch.split(queries, self._queries_per_tile)
+        queries_by_tile = torch.split(queries, [len(tile.ancestors) for tile in tiles])
         outputs = [
             _attend_tile(tile_queries, tile_kv, mask, scale, softcap, sinks)
             for tile_queries, tile_kv, mask in zip(queries_by_tile, kv_by_tile, masks, strict=True)
         ]
         return torch.cat(outputs).flatten(1, 2)
 
-    def masks(self, rule: _MaskRule | None, dtype: torch.dtype, sdpa_heads: int | None = None) -> list[Tensor]:
-        """Each tile's additive mask, made once for all the layers that follow the rule.
+    def tiles_and_masks(
+        self, rule: MaskRule | None, dtype: torch.dtype, sdpa_heads: int | None = None
+    ) -> tuple[list[Tile], list[Tensor]]:
+        """The tiles, and each one's additive mask. They are made once for all the layers that follow the rule.
 
         `sdpa_heads` is given if the masks are for PyTorch's scaled_dot_product_attention: it is the number of query
-        heads per key head. A small tile's mask is then repeated for each of those heads, and a causal tile's mask is
-        empty unless the rule hides some of its keys.
+        heads per key head. A small tile's mask is then repeated for each of those heads, and a causal tile's is empty.
         """
         if (rule, sdpa_heads) not in self.memo:
-            zero = self.nodes.new_zeros(())
-            self.memo[rule, sdpa_heads] = [_mask(tile, rule, dtype, sdpa_heads, zero) for tile in self.tiles]
+            first_visible = self._first_visible(rule) if rule else {}
+            tiles = make_tiles(
+                self._chains, self.nodes.device, first_visible=first_visible, allows_causal=sdpa_heads is not None
+            )
+            window_rule = rule if first_visible else None
+            self.memo[rule, sdpa_heads] = tiles, [_mask(tile, window_rule, dtype, sdpa_heads) for tile in tiles]
         return self.memo[rule, sdpa_heads]  # type: ignore[no-any-return]
 
-    def _gather_kv(self, key: Tensor, value: Tensor) -> Iterable[Tensor]:
-        """Each tile's keys and values, concatenated: (keys, key heads, 2 * head_dim). Stores new ones in the cache."""
-        kv = torch.cat([key, value], 2)
+    def _first_visible(self, rule: MaskRule) -> dict[int, int]:
+        """For each query position whose window hides something, the first position that it can see."""
+        first = rule.first_visible(self.positions)
+        is_limited = first > 0
+        return dict(zip(self.positions[is_limited].tolist(), first[is_limited].tolist(), strict=True))
+
+    def _gather_kv(self, tiles: Sequence[Tile], kv: Tensor) -> Iterable[Tensor]:
+        """Each tile's keys and values: (keys, key heads, 2 * head_dim). Stores the new ones, `kv`, in the cache."""
         if self.cache:
             self._layers_cached += 1  # this names the layer's table, as layers always run in the same order
             table = self.cache.write(self._layers_cached, self.nodes, kv)
             # Lazy, so that a tile's rows are still in the processor's cache when they are used.
-            return (table.index_select(0, tile.key_nodes) for tile in self.tiles)
+            return (table.index_select(0, tile.key_nodes) for tile in tiles)
         # One gather and a split, since the backward pass of each gather fills a tensor the size of its source.
-        return torch.split(kv.index_select(0, self._key_nodes), [len(tile.key_nodes) for tile in self.tiles])
+        key_nodes = torch.cat([tile.key_nodes for tile in tiles])
+        return torch.split(kv.index_select(0, key_nodes), [len(tile.key_nodes) for tile in tiles])
 
 
-def _mask(tile: Tile, rule: _MaskRule | None, dtype: torch.dtype, sdpa_heads: int | None, zero: Tensor) -> Tensor:
-    """One tile's mask, as `AttentionMetadata.masks` describes it. `zero` is the batch and head index for the rule."""
+def join_kv(key: Tensor, value: Tensor) -> Tensor:
+    """Keys and values as one row of the cache per token. Under autocast, it has the dtype that attention computes in."""
+    kv = torch.cat([key, value], 2)
+    device_type = kv.device.type
+    return kv.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else kv
+
+
+def _mask(tile: Tile, rule: MaskRule | None, dtype: torch.dtype, sdpa_heads: int | None) -> Tensor:
+    """One tile's mask, as `AttentionMetadata.tiles_and_masks` describes it."""
     visible = tile.ancestors
     if tile.is_causal:
-        last_query = tile.query_positions[-1:]
-        if sdpa_heads and (not rule or rule.allows(zero, zero, last_query, tile.key_positions).all()):
-            return tile.ancestors  # which is empty
-        visible = tile.key_positions <= tile.query_positions
+        return visible  # which is empty
     if rule:
+        zero = tile.query_positions.new_zeros(())
         visible = visible & rule.allows(zero, zero, tile.query_positions, tile.key_positions)
     folds_heads = len(visible) <= _MAX_FOLDED_QUERIES and not tile.is_padded
     return torch.where(visible, 0, -torch.inf).to(dtype).repeat(sdpa_heads if sdpa_heads and folds_heads else 1, 1)
@@ -204,9 +260,9 @@ def _tree_attention(
     query: Tensor,  # (1, heads, tokens, head_dim)
     key: Tensor,  # (1, key heads, tokens, head_dim)
     value: Tensor,
-    attention_mask: _MaskRule | None,
+    attention_mask: MaskRule | None,
     *,
-    attention_metadata: AttentionMetadata,
+    attention_metadata: PassAttention,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -219,4 +275,4 @@ def _tree_attention(
 
 
 AttentionInterface.register(IMPLEMENTATION, _tree_attention)
-AttentionMaskInterface.register(IMPLEMENTATION, lambda *, mask_function, **_: _MaskRule(mask_function))
+AttentionMaskInterface.register(IMPLEMENTATION, lambda *, mask_function, **_: MaskRule(mask_function))

@@ -5,9 +5,9 @@ import resource
 import sys
 from pathlib import Path
 
-import psutil
 import torch
 
+from rollyard.base.memory import main_memory
 from rollyard.errors import InputError
 
 # The numbers of mallopt's parameters, from glibc's malloc.h.
@@ -48,7 +48,7 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached_by_torch
-    return int(psutil.virtual_memory().available)
+    return main_memory().available
 
 
 def memory_use(device: torch.device) -> tuple[int, int]:
@@ -57,7 +57,7 @@ def memory_use(device: torch.device) -> tuple[int, int]:
         return torch.cuda.max_memory_allocated(device), torch.cuda.mem_get_info(device)[1]
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
-    return peak, psutil.virtual_memory().total
+    return peak, main_memory().total
 
 
 def keep_freed_memory() -> None:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollyard.base.concurrency import WorkerThread
@@ -19,6 +18,7 @@ from rollyard.engine.cpu.fused_layer import FusedLayer, can_fuse
 from rollyard.engine.cpu.linear import Projection, can_accelerate
 from rollyard.engine.model.attention import IMPLEMENTATION, AttentionMetadata, KVCache
 from rollyard.engine.model.lora import LoraShape, add_adapter, load_adapter
+from rollyard.engine.model.parts import backbone_and_head, text_model_of
 from rollyard.engine.tree import TokenTree
 from rollyard.errors import InputError, one_line
 
@@ -63,12 +63,14 @@ class LanguageModel:
         """The policy version, which samplers record for the tokens that they sample from these weights."""
         self._autocast = autocast
         self._cache_droppers: list[Callable[[], None]] = []
-        self.backbone, self._head = _backbone_and_head(hf_model)
-        self._stock_attention = hf_model.config._attn_implementation
+        self.backbone, self._head = backbone_and_head(hf_model, is_float32=self.is_float32)
+        self._text_model = text_model_of(hf_model)
+        self._stock_attention = self._text_model.config._attn_implementation
         self.bytes_per_node = 0
         """The size of the KV cache per token."""
         with torch.no_grad():
             self._check_head_is_separable()
+            self._check_is_autoregressive()
             self.why_padded = self._try_tree_attention()
             """Why the model needs padded batches, or None if it supports tree attention."""
         self.adapter: Any = add_adapter(hf_model, lora) if lora else None
@@ -163,11 +165,11 @@ class LanguageModel:
     @contextmanager
     def stock_attention(self) -> Iterator[None]:
         """Temporarily switch from tree attention to the model's own."""
-        self.hf_model.set_attn_implementation(self._stock_attention)
+        self._text_model.set_attn_implementation(self._stock_attention)
         try:
             yield
         finally:
-            self.hf_model.set_attn_implementation(IMPLEMENTATION)
+            self._text_model.set_attn_implementation(IMPLEMENTATION)
 
     @property
     def is_causal(self) -> bool:
@@ -185,7 +187,8 @@ class LanguageModel:
         frozen = copy.copy(self)
         frozen.hf_model = copy.deepcopy(self.hf_model).requires_grad_(False)
         frozen.plain_head = None
-        frozen.backbone, frozen._head = _backbone_and_head(frozen.hf_model)
+        frozen.backbone, frozen._head = backbone_and_head(frozen.hf_model, is_float32=self.is_float32)
+        frozen._text_model = text_model_of(frozen.hf_model)
         return frozen
 
     def save(self, folder: Path, full_weights: dict[str, Tensor] | None = None) -> None:
@@ -230,7 +233,7 @@ class LanguageModel:
 
     def _fuse_layers(self) -> dict[Any, FusedLayer]:
         """Fuse the decoder layers, unless that changes the model's output. Returns each one's replacement."""
-        fused = {layer: FusedLayer(layer) for layer in self.hf_model.modules() if can_fuse(layer)}
+        fused = {layer: FusedLayer(layer) for layer in self._text_model.modules() if can_fuse(layer)}
         if not fused:
             return {}
         expected, _ = self._self_test_tree_states()
@@ -279,24 +282,33 @@ class LanguageModel:
                 f"its LM head cannot be called separately from the backbone ({problem})"
             )
 
+    def _check_is_autoregressive(self) -> None:
+        """Raise if a token's hidden state depends on the tokens after it, as in BERT."""
+        states, _ = self.padded_states(torch.tensor(_SELF_TEST_SEQUENCES[:2], device=self.device))
+        first, second = states[:, 0].float()  # the two sequences start alike
+        if (first - second).norm() > self._tolerance * first.norm():
+            raise InputError(
+                f"{type(self.hf_model).__name__} is not supported: its tokens attend to later ones. Choose a chat model"
+            )
+
     def _try_tree_attention(self) -> str | None:
         """Switch to tree attention if it gives the stock model's logits on a small tree. Otherwise return why not."""
         layer_types = getattr(self.hf_model.config.get_text_config(), "layer_types", None) or ()
         other_types = set(layer_types) - _ATTENTION_LAYER_TYPES
         if other_types:
             return f"it has {' and '.join(sorted(other_types))} layers"
-        if any(isinstance(module, torch.nn.Conv1d) for module in self.hf_model.modules()):
+        if any(isinstance(module, torch.nn.Conv1d) for module in self._text_model.modules()):
             return "it has recurrent layers"
         try:
-            self.hf_model.set_attn_implementation(IMPLEMENTATION)
+            self._text_model.set_attn_implementation(IMPLEMENTATION)
             states, cache = self._self_test_tree_states()
         except Exception as error:
             return f"its code does not take a custom attention ({one_line(error)})"
         finally:
-            self.hf_model.set_attn_implementation(self._stock_attention)
+            self._text_model.set_attn_implementation(self._stock_attention)
         if not (cache.tables and self._matches_stock_model(self.logits(states))):
             return "its layers do not all go through transformers' attention interface"
-        self.hf_model.set_attn_implementation(IMPLEMENTATION)
+        self._text_model.set_attn_implementation(IMPLEMENTATION)
         self.bytes_per_node = states[0].nbytes + sum(table[0].nbytes for table in cache.tables.values())
         return None
 
@@ -305,36 +317,8 @@ class LanguageModel:
         ids = torch.tensor(_SELF_TEST_SEQUENCES, device=self.device)
         with self._autocasting():
             expected = self.hf_model(input_ids=ids, use_cache=False).logits.flatten(0, 1)
-        tolerance = _FLOAT32_TOLERANCE if self.is_float32 else _BFLOAT16_TOLERANCE
-        return bool((logits - expected).norm() <= tolerance * expected.float().norm())
-
-
-class _BackboneOutput(tuple[Tensor]):
-    """Hidden states in the form that a backbone returns them. Every optional field that a head may read is None."""
-
-    def __getattr__(self, name: str) -> Tensor | None:
-        return self[0] if name == "last_hidden_state" else None
-
-
-class _IdentityBackbone(torch.nn.Module):
-    """A stand-in for a backbone, which returns its `inputs_embeds` as the hidden states."""
-
-    def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> _BackboneOutput:
-        return _BackboneOutput([inputs_embeds])
+        return bool((logits - expected).norm() <= self._tolerance * expected.float().norm())
 
     @property
-    def decoder(self) -> "_IdentityBackbone":
-        return self
-
-
-def _backbone_and_head(hf_model: Any) -> tuple[Any, Any]:
-    """The model's backbone, and a view of the model that takes hidden states as input.
-
-    Calling the output layer directly would miss what some models do around it, such as scaling or capping logits.
-    """
-    backbone = next((child for child in hf_model.children() if isinstance(child, PreTrainedModel)), None)
-    head = copy.copy(hf_model)
-    head._modules = {
-        name: _IdentityBackbone() if child is backbone else child for name, child in hf_model._modules.items()
-    }
-    return backbone, head
+    def _tolerance(self) -> float:
+        return _FLOAT32_TOLERANCE if self.is_float32 else _BFLOAT16_TOLERANCE

@@ -1,9 +1,11 @@
 """Loading a model's weights and tokenizer by name, on the device and in the dtype that suit this machine."""
 
 import copy
+import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +15,19 @@ import transformers
 from safetensors import SafetensorError
 
 from rollyard.base.concurrency import WorkerThread
+from rollyard.base.textfiles import read_text
 from rollyard.config import ADAPTER_CONFIG, Settings
 from rollyard.engine.model import process_state
 from rollyard.engine.model.hardware import keep_freed_memory, pick_device, pick_dtype
 from rollyard.engine.model.language_model import LanguageModel
 from rollyard.engine.model.lora import LoraShape, load_onto
 from rollyard.errors import InputError, one_line
-from rollyard.store.adapters import GENERATION_CONFIG, VOCABULARY_FILES, read_chat_template
+from rollyard.store.adapters import GENERATION_CONFIG, VOCABULARY_FILES, WeightLayout, read_chat_template, read_layout
 
 log = logging.getLogger(__name__)
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_PROCESSOR_CHAT_TEMPLATE = "chat_template.json"
 
 
 class TokenizerInfo(NamedTuple):
@@ -31,6 +37,8 @@ class TokenizerInfo(NamedTuple):
     stop: list[int]
     context_length: int | None
     generation_config: Any
+    processor_files: Sequence[Path] = ()
+    """A multimodal model's settings for images and audio. Training has no use for them, but serving an export has."""
 
     def save_pretrained(self, folder: Path) -> None:
         """Write the tokenizer, and a generation config with the stop tokens, as transformers reads them."""
@@ -39,6 +47,8 @@ class TokenizerInfo(NamedTuple):
         generation_config.eos_token_id = self.stop or None
         # Its own `save_pretrained` refuses some configs that load, such as one with a temperature and no do_sample.
         generation_config.to_json_file(folder / GENERATION_CONFIG)
+        for file in self.processor_files:
+            shutil.copyfile(file, folder / file.name)
 
 
 class LoadedModel(NamedTuple):
@@ -56,6 +66,7 @@ def load(
     to_shard: bool = False,
     source: str | None = None,
     start: Path | None = None,
+    layout: WeightLayout | None = None,
 ) -> LoadedModel:
     """Load `settings.model`, which may be a whole model or, unless it is to be trained, an adapter.
 
@@ -65,6 +76,7 @@ def load(
         to_shard: Whether the model will be sharded. Until then it stays on the CPU.
         source: This machine's copy of the model's folder, if `settings.model` is a path on another machine.
         start: As for `read_tokenizer_info`.
+        layout: That of the saved weights that will be restored. The model gets their class and adapted layers.
     """
     device = pick_device(settings.device)
     dtype = pick_dtype(settings.dtype, device)
@@ -78,7 +90,11 @@ def load(
         raise InputError(f"{name} is an adapter: train its base model, {base}, with checkpoints.start_from set to it")
     tokenizer_info = read_tokenizer_info(name, start)
     with _explaining_load_errors(name):
-        hf_model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=weights_dtype)
+        auto_class = _auto_class(_read_config(base), read_layout(Path(name)) if is_adapter else layout)
+        # With a device map, each tensor goes from its file to the device, and the host never holds them all.
+        hf_model = auto_class.from_pretrained(
+            base, dtype=weights_dtype, device_map=torch.device("cpu") if to_shard else device, trust_remote_code=False
+        )
     if is_adapter:
         with _explaining_load_errors(name):
             adapted = load_onto(hf_model, name)
@@ -89,9 +105,10 @@ def load(
         hf_model.name_or_path = settings.model  # which an adapter records as its base
 
     torch.default_generator.manual_seed(settings.seed)  # an adapter is initialised on the CPU, whatever the device
-    lora = LoraShape(settings.lora_rank, settings.lora_alpha, settings.lora_targets)
+    saved_layers = layout.adapter_layers if layout else None
+    lora = LoraShape(settings.lora_rank, settings.lora_alpha, settings.lora_targets, saved_layers)
     model = LanguageModel(
-        hf_model.to("cpu" if to_shard else device).requires_grad_(trainable),
+        hf_model.requires_grad_(trainable),
         lora=lora if trainable and settings.lora_rank else None,
         autocast=dtype if is_mixed_precision else None,
         worker=worker,
@@ -104,6 +121,18 @@ def load(
     return LoadedModel(model, tokenizer_info)
 
 
+def _auto_class(config: Any, layout: WeightLayout | None) -> Any:
+    """The transformers class that loads a model.
+
+    A multimodal model is loaded whole, so that what is saved has the names that its own class and vLLM expect. Some
+    also have a class for their text layers alone, which is used for weights that were made with it.
+    """
+    has_text_only_weights = layout is not None and not layout.is_multimodal
+    if _is_causal(config) and (has_text_only_weights or not _is_multimodal(config)):
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForMultimodalLM
+
+
 def read_tokenizer_info(name: str, start: Path | None = None) -> TokenizerInfo:
     """Read a model's tokenizer, stop tokens and context length, without loading its weights.
 
@@ -114,26 +143,69 @@ def read_tokenizer_info(name: str, start: Path | None = None) -> TokenizerInfo:
         raise InputError(f"model {name} was not found: that is not a folder with a config.json")
     with _explaining_load_errors(name):
         base = _base_of(name)
-        config = transformers.AutoConfig.from_pretrained(base)
+        config = _read_config(base)
         own_folder = start if base == name else Path(name)
         tokenizer = _read_tokenizer(base, own_folder)
         generation_config = _read_generation_config(base, config, own_folder)
+        processor_files = []
+        if _is_multimodal(config):
+            processor_files = _existing_files(base, _PROCESSOR_FILES)
+            tokenizer.chat_template = tokenizer.chat_template or _read_processor_chat_template(base)
     stop = generation_config.eos_token_id
     if isinstance(stop, int):
         stop = [stop]
-    return TokenizerInfo(tokenizer, stop or [], _context_length(config), generation_config)
+    return TokenizerInfo(tokenizer, stop or [], _context_length(config), generation_config, processor_files)
+
+
+def _read_config(name: str) -> Any:
+    """A model's config. Raises if it is of a kind that cannot be trained."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.is_encoder_decoder or not (_is_causal(config) or _is_multimodal(config)):
+        raise InputError(
+            f'model "{name}" is of type {config.model_type}, which is not a decoder-only language model: '
+            "choose a chat model"
+        )
+    return config
+
+
+def _is_causal(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def _is_multimodal(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+
+
+def _auto_tokenizer(name: str | Path) -> Any:
+    # If mistral-common is installed, transformers would prefer its tokenizer, which has no chat template.
+    return transformers.AutoTokenizer.from_pretrained(name, mistral_format=False, trust_remote_code=False)
+
+
+def _existing_files(model: str, names: Sequence[str]) -> list[Path]:
+    """Those of these files that a model has, in its folder or on the hub."""
+    paths = []
+    for name in names:
+        with suppress(OSError):
+            paths.append(transformers.utils.cached_file(model, name))
+    return [Path(path) for path in paths if path]
+
+
+def _read_processor_chat_template(model: str) -> str | None:
+    """The chat template that some multimodal models keep only for their processor."""
+    files = _existing_files(model, [_PROCESSOR_CHAT_TEMPLATE])
+    return json.loads(read_text(files[0])).get("chat_template") if files else None
 
 
 def _read_tokenizer(base: str, own_folder: Path | None) -> Any:
     if not own_folder:
-        return transformers.AutoTokenizer.from_pretrained(base)
+        return _auto_tokenizer(base)
     if not any(any(own_folder.glob(pattern)) for pattern in VOCABULARY_FILES):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+        tokenizer = _auto_tokenizer(base)
         tokenizer.chat_template = read_chat_template(own_folder) or tokenizer.chat_template
         return tokenizer
-    tokenizer = transformers.AutoTokenizer.from_pretrained(own_folder)
+    tokenizer = _auto_tokenizer(own_folder)
     if not tokenizer.chat_template:
-        tokenizer.chat_template = transformers.AutoTokenizer.from_pretrained(base).chat_template
+        tokenizer.chat_template = _auto_tokenizer(base).chat_template
     return tokenizer
 
 
@@ -154,7 +226,7 @@ def _check_tokens_have_embeddings(tokenizer: Any, hf_model: Any, base: str) -> N
     if len(tokenizer) <= rows:
         return
     # Some models' own tokenizers have such tokens, as Gemma 3's has one for images. Text does not hold those.
-    first_added = max(rows, len(transformers.AutoTokenizer.from_pretrained(base)))
+    first_added = max(rows, len(_auto_tokenizer(base)))
     if added := tokenizer.convert_ids_to_tokens(list(range(first_added, len(tokenizer)))):
         raise InputError(
             f"the adapter's tokenizer adds tokens that {base} has no embeddings for, and the adapter holds none: "
@@ -172,7 +244,7 @@ def _explaining_load_errors(name: str) -> Iterator[None]:
             f'model "{name}" was not found. It must be a folder, or a Hugging Face id that this machine can download '
             f"(a gated one needs HF_TOKEN).\n{one_line(error)}"
         ) from None
-    except (ValueError, SafetensorError) as error:
+    except (ValueError, ImportError, SafetensorError) as error:
         raise InputError(f'model "{name}" cannot be loaded as a language model: {one_line(error):.400}') from None
 
 

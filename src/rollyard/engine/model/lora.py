@@ -1,19 +1,27 @@
 """Adding a LoRA adapter to a model, and loading an adapter's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
 import torch
+from peft.tuners.lora import ParamWrapper
 from safetensors.torch import load_file
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from rollyard.config import ADAPTER_WEIGHTS
+from rollyard.engine.model.parts import text_model_of
 from rollyard.errors import InputError, one_line, suggest
 
 _UNADAPTABLE_LAYERS = ("mixer.out_proj", "mamba.out_proj")
 """Mamba's kernels read these layers' weights directly, which would bypass an adapter."""
+_ROUTER_NAMES = {"router", "gate", "router_gate", "shared_expert_gate"}
+"""The names of the modules that weigh a mixture's experts."""
+_EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 
 
 class LoraShape(NamedTuple):
@@ -22,26 +30,90 @@ class LoraShape(NamedTuple):
     rank: int
     alpha: float = 32
     targets: Sequence[str] = ()
-    """Suffixes of the names of the layers to adapt. Empty means every linear layer but the LM head."""
+    """Suffixes of the names of the layers to adapt. Empty means all that can be."""
+    saved_layers: Mapping[str, Any] | None = None
+    """The `adapter_layers` of saved weights that are to be loaded. They take the place of `targets`."""
+
+
+class _Layer(NamedTuple):
+    """A linear layer, or the fused experts of a mixture."""
+
+    name: str
+    expert_weights: Sequence[str] = ()
+    """For experts, the names of their stacked weight matrices."""
+
+    @property
+    def names(self) -> list[str]:
+        """Every name by which a target can pick it."""
+        projections = _EXPERT_PROJECTIONS if self.expert_weights else ()
+        return [self.name, *(f"{self.name}.{projection}" for projection in projections)]
+
+    def matches(self, target: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for name in self.names)
 
 
 def add_adapter(model: Any, shape: LoraShape) -> Any:
     """Wrap the model's layers in place, and return the peft model around it."""
-    linear_names = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)]
-    for target in shape.targets:  # peft raises only if no target at all matches
+    for target in shape.targets:
         if getattr(model, target, None) is model.get_output_embeddings():
             raise InputError(f'lora_targets: "{target}" is the model\'s head, which cannot have an adapter')
-        if not any(f".{name}".endswith(f".{target}") for name in linear_names):
-            known = sorted({name.rpartition(".")[2] for name in linear_names})
-            raise InputError(f'lora_targets: the model has no linear layer "{target}"; {suggest(target, known)}')
-    config = peft.LoraConfig(
-        r=shape.rank,
-        lora_alpha=shape.alpha,  # type: ignore[arg-type]
-        target_modules=list(shape.targets) or "all-linear",
-        exclude_modules=[name for name in linear_names if name.endswith(_UNADAPTABLE_LAYERS)] or None,
-        task_type="CAUSAL_LM",
-    )
-    return peft.get_peft_model(model, config).eval()
+    layers = shape.saved_layers or _choose_layers(model, shape.targets)
+    config = peft.LoraConfig(r=shape.rank, lora_alpha=shape.alpha, task_type="CAUSAL_LM", **deepcopy(layers))  # type: ignore[arg-type]
+    try:
+        adapter = peft.get_peft_model(model, config).eval()
+    except peft.NoMatchingPeftModuleError as error:
+        raise InputError(f"the adapter was made for another model: {one_line(error):.400}") from None
+    if config.target_parameters:
+        # peft has shortened the names. On loading, it would take a bare "up_proj" for the experts at twice the rank.
+        config.target_modules = set(adapter.targeted_module_names)
+    for module in model.modules():
+        if isinstance(module, ParamWrapper) and isinstance(module.base_layer, ParamWrapper):
+            # peft adds the adapter to a copy of the experts' weights, which the backward pass would otherwise keep.
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    return adapter
+
+
+def _choose_layers(model: Any, targets: Sequence[str]) -> dict[str, Any]:
+    """The arguments of peft's config that adapt the layers that `targets` name, or all that can be adapted."""
+    layers = list(_adaptable_layers(model))
+    for target in targets:
+        if not any(layer.matches(target) for layer in layers):
+            known = sorted({layer.name.rpartition(".")[2] for layer in layers})
+            raise InputError(
+                f'lora_targets: the model has no linear layer "{target}" that can have an adapter; '
+                f"{suggest(target, known)}"
+            )
+    if targets:
+        layers = [layer for layer in layers if any(layer.matches(target) for target in targets)]
+    return {
+        "target_modules": [layer.name for layer in layers if not layer.expert_weights],
+        "target_parameters": [f"{layer.name}.{weight}" for layer in layers for weight in layer.expert_weights] or None,
+    }
+
+
+def _adaptable_layers(model: Any) -> Iterator[_Layer]:
+    """The text model's linear layers and experts, without its routers.
+
+    vLLM applies an adapter to just these, and takes a layer's experts only with all of their matrices.
+    """
+    text_modules = set(text_model_of(model).modules()) - {model.get_output_embeddings()}
+    routers = {
+        module
+        for mixture in text_modules
+        if hasattr(mixture, "experts")
+        for name, child in mixture.named_children()
+        if name in _ROUTER_NAMES
+        for module in child.modules()
+    }
+    for name, module in model.named_modules():
+        if module not in text_modules or module in routers or name.endswith(_UNADAPTABLE_LAYERS):
+            continue
+        if isinstance(module, torch.nn.Linear | Conv1D):
+            yield _Layer(name)
+        elif name.endswith(".experts"):
+            parameters = module.named_parameters(recurse=False)
+            if weights := [key for key, weight in parameters if key in _EXPERT_PROJECTIONS and weight.ndim == 3]:
+                yield _Layer(name, weights)
 
 
 def load_onto(model: Any, folder: str) -> Any:
@@ -55,7 +127,7 @@ def load_onto(model: Any, folder: str) -> Any:
         if f".{layer_name}." in name and name.endswith(".weight") and len(tensor) != len(embeddings.weight):
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
     try:
-        return peft.PeftModel.from_pretrained(model, folder)
+        return peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
     except RuntimeError as error:  # torch's error for a weight of the wrong shape
         raise InputError(f"the adapter in {folder} does not fit its base model: {one_line(error):.400}") from None
 

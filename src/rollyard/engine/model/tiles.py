@@ -1,11 +1,11 @@
 """Cutting the tokens of a forward pass into tiles: blocks of queries, each computed by one call of attention.
 
 A tile's keys are the ancestors of its own tokens and nothing else, so work and masks grow with tokens times depth,
-never with the square of the batch.
+never with the square of the batch. In a layer with a sliding window, they grow with tokens times the window.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ class Tile(NamedTuple):
 
     key_nodes: Tensor  # (keys,)
     query_positions: Tensor  # (queries, 1)
-    key_positions: Tensor  # (1, keys)
+    key_positions: Tensor  # (1, keys), or (queries, keys) in a padded tile
     ancestors: Tensor  # (queries, keys)
     """Whether the key is on the query's path from the root."""
     is_padded: bool = False
@@ -40,36 +40,75 @@ class Tile(NamedTuple):
         return not self.ancestors.shape[1]
 
 
-def make_tiles(chains: Sequence[Chain], device: torch.device, *, is_causal: bool) -> list[Tile]:
-    """Tiles whose queries are the chains' new nodes, in order. `is_causal` lets a long chain be one causal tile."""
+class _Span(NamedTuple):
+    """The part of a chain that one tile needs: its queries, which are `nodes[start:]`, and the keys before them."""
+
+    nodes: Sequence[int]
+    start: int
+    first_position: int
+    """The position of `nodes[0]`. It is above 0 where a sliding window hides the earlier nodes."""
+
+
+def make_tiles(
+    chains: Sequence[Chain], device: torch.device, *, first_visible: Mapping[int, int], allows_causal: bool
+) -> list[Tile]:
+    """Tiles whose queries are the chains' new nodes, in order.
+
+    Args:
+        first_visible: For a query's position, the first position that it can see. Empty if every query sees them all.
+        allows_causal: Whether a long chain may be one causal tile.
+    """
     device_kind = "cpu" if device.type == "cpu" else "accelerator"
-    min_causal_queries = _MIN_CAUSAL_TILE_QUERIES if is_causal else math.inf
-    plans = list(_plan_tiles(chains, _MAX_TILE_QUERIES[device_kind], _CALL_COST[device_kind], min_causal_queries))
+    max_queries = _MAX_TILE_QUERIES[device_kind]
+    min_causal_queries = _MIN_CAUSAL_TILE_QUERIES if allows_causal and not first_visible else math.inf
+    spans = [span for chain in chains for span in _cut(chain, first_visible, max_queries, min_causal_queries)]
+    plans = list(_plan_tiles(spans, max_queries, _CALL_COST[device_kind], min_causal_queries))
 
     # In decoding, branches that share little are cheapest as one padded batch, in one call.
     is_decoding = len(chains) > 1 and all(len(path) - start == 1 for path, start in chains)
-    padded_keys = len(chains) * max(len(chain.path) for chain in chains)
+    padded_keys = len(spans) * max(len(span.nodes) for span in spans)
     padded_cost = padded_keys * (1 + _KEY_FETCH_COST // 2) + _CALL_COST[device_kind]
     if is_decoding and padded_keys <= _MAX_PADDED_KEYS[device_kind] and padded_cost < sum(plan.cost for plan in plans):
-        return [_padded_tile(chains, device)]
+        return [_padded_tile(spans, device)]
     return [
-        _causal_tile(plan.chains[0], device) if plan.is_causal else _masked_tile(plan.chains, device) for plan in plans
+        _causal_tile(plan.spans[0], device) if plan.is_causal else _masked_tile(plan.spans, device) for plan in plans
     ]
 
 
-class _TilePlan(NamedTuple):
-    """The chains of a future tile, and its estimated cost."""
+def _cut(
+    chain: Chain, first_visible: Mapping[int, int], max_queries: int, min_causal_queries: float
+) -> Iterator[_Span]:
+    """Cut a chain into spans of at most `max_queries`.
 
-    chains: list[Chain]
+    A long chain whose new nodes are most of its path is not cut, since the masks of its spans would grow with the
+    square of its length.
+    """
+    whole = _Span(chain.path, chain.start, 0)
+    if _is_causal(whole, min_causal_queries):
+        yield whole
+        return
+    for start in range(chain.start, len(chain.path), max_queries):
+        first = first_visible.get(start, 0)
+        yield _Span(chain.path[first : start + max_queries], start - first, first)
+
+
+def _is_causal(span: _Span, min_causal_queries: float) -> bool:
+    return len(span.nodes) - span.start >= max(min_causal_queries, span.start)
+
+
+class _TilePlan(NamedTuple):
+    """The spans of a future tile, and its estimated cost."""
+
+    spans: list[_Span]
     cost: int
     is_causal: bool = False
 
 
 class _TilePlanner:
-    """Collects neighbouring chains for one tile, for as long as that lowers the cost per chain."""
+    """Collects neighbouring spans for one tile, for as long as that lowers the cost per span."""
 
     def __init__(self, max_queries: int, call_cost: int) -> None:
-        self.chains: list[Chain] = []
+        self.spans: list[_Span] = []
         self._max_queries = max_queries
         self._call_cost = call_cost
         self._keys: set[int] = set()
@@ -77,23 +116,23 @@ class _TilePlanner:
         self._overhead = call_cost
         """The cost of the call, plus what merging has wasted so far."""
 
-    def try_add(self, chain: Chain) -> bool:
-        """Add a chain, unless it is better off in a new tile. The first chain is always added."""
-        chain_queries = len(chain.path) - chain.start
-        merged_keys = self._keys.union(chain.path)
-        merged_queries = self._queries + chain_queries
-        separate_cost = _key_cost(len(self._keys), self._queries) + _key_cost(len(chain.path), chain_queries)
+    def try_add(self, span: _Span) -> bool:
+        """Add a span, unless it is better off in a new tile. The first span is always added."""
+        span_queries = len(span.nodes) - span.start
+        merged_keys = self._keys.union(span.nodes)
+        merged_queries = self._queries + span_queries
+        separate_cost = _key_cost(len(self._keys), self._queries) + _key_cost(len(span.nodes), span_queries)
         waste = _key_cost(len(merged_keys), merged_queries) - separate_cost
-        if self.chains and (merged_queries > self._max_queries or waste * len(self.chains) > self._overhead):
+        if self.spans and (merged_queries > self._max_queries or waste * len(self.spans) > self._overhead):
             return False
-        self.chains.append(chain)
+        self.spans.append(span)
         self._keys = merged_keys
         self._queries = merged_queries
         self._overhead += max(waste, 0)
         return True
 
     def plan(self) -> _TilePlan:
-        return _TilePlan(self.chains, _key_cost(len(self._keys), self._queries) + self._call_cost)
+        return _TilePlan(self.spans, _key_cost(len(self._keys), self._queries) + self._call_cost)
 
 
 def _key_cost(keys: int, queries: int) -> int:
@@ -102,56 +141,51 @@ def _key_cost(keys: int, queries: int) -> int:
 
 
 def _plan_tiles(
-    chains: Sequence[Chain], max_queries: int, call_cost: int, min_causal_queries: float
+    spans: Sequence[_Span], max_queries: int, call_cost: int, min_causal_queries: float
 ) -> Iterator[_TilePlan]:
-    """Cut chains into pieces of at most `max_queries`, and group neighbouring pieces into tiles.
-
-    A long chain whose new nodes are most of its path is not cut, since the masks of its pieces would grow with the
-    square of its length. It becomes a causal tile, which counts as free.
-    """
+    """Group neighbouring spans into tiles. A long span becomes a causal tile, which counts as free."""
     planner = _TilePlanner(max_queries, call_cost)
-    for chain in chains:
-        if len(chain.path) - chain.start >= max(min_causal_queries, chain.start):
-            if planner.chains:
+    for span in spans:
+        if _is_causal(span, min_causal_queries):
+            if planner.spans:
                 yield planner.plan()
-            yield _TilePlan([chain], cost=0, is_causal=True)
+            yield _TilePlan([span], cost=0, is_causal=True)
             planner = _TilePlanner(max_queries, call_cost)
-            continue
-        for start in range(chain.start, len(chain.path), max_queries):
-            piece = Chain(chain.path[: start + max_queries], start)
-            if not planner.try_add(piece):
-                yield planner.plan()
-                planner = _TilePlanner(max_queries, call_cost)
-                planner.try_add(piece)
-    if planner.chains:
+        elif not planner.try_add(span):
+            yield planner.plan()
+            planner = _TilePlanner(max_queries, call_cost)
+            planner.try_add(span)
+    if planner.spans:
         yield planner.plan()
 
 
-def _causal_tile(chain: Chain, device: torch.device) -> Tile:
-    """A tile of one chain, which needs no table of ancestors."""
-    positions = torch.arange(len(chain.path), device=device)
-    query_positions = positions[chain.start :, None]
+def _causal_tile(span: _Span, device: torch.device) -> Tile:
+    """A tile of one whole chain, which needs no table of ancestors."""
+    positions = torch.arange(len(span.nodes), device=device)
+    query_positions = positions[span.start :, None]
     return Tile(
-        key_nodes=torch.tensor(chain.path, device=device),
+        key_nodes=torch.tensor(span.nodes, device=device),
         query_positions=query_positions,
         key_positions=positions[None],
         ancestors=query_positions[:, :0],
     )
 
 
-def _masked_tile(chains: Sequence[Chain], device: torch.device) -> Tile:
-    """A tile whose keys are the distinct nodes of the chains' paths."""
-    paths = [np.asarray(chain.path) for chain in chains]
+def _masked_tile(spans: Sequence[_Span], device: torch.device) -> Tile:
+    """A tile whose keys are the distinct nodes of the spans."""
+    paths = [np.asarray(span.nodes) for span in spans]
     key_nodes = np.unique(np.concatenate(paths))
     key_positions = np.empty(len(key_nodes), dtype=np.int64)
     query_positions = []
     ancestors = []
-    for path, chain in zip(paths, chains, strict=True):
+    for path, span in zip(paths, spans, strict=True):
+        end = span.first_position + len(path)
+        positions = np.arange(span.first_position, end)
         columns = np.searchsorted(key_nodes, path)
-        key_positions[columns] = np.arange(len(path))
-        position_on_path = np.full(len(key_nodes), len(path))  # a key that is off the path comes after every query
-        position_on_path[columns] = np.arange(len(path))
-        query_positions.append(np.arange(chain.start, len(path))[:, None])
+        key_positions[columns] = positions
+        position_on_path = np.full(len(key_nodes), end)  # a key that is off the path comes after every query
+        position_on_path[columns] = positions
+        query_positions.append(positions[span.start :, None])
         ancestors.append(position_on_path <= query_positions[-1])
     return Tile(
         key_nodes=torch.from_numpy(key_nodes).to(device),
@@ -161,18 +195,19 @@ def _masked_tile(chains: Sequence[Chain], device: torch.device) -> Tile:
     )
 
 
-def _padded_tile(chains: Sequence[Chain], device: torch.device) -> Tile:
-    """A tile of chains with one new node each, as a batch of paths padded to one length.
+def _padded_tile(spans: Sequence[_Span], device: torch.device) -> Tile:
+    """A tile of spans with one query each, as a batch of paths padded to one length.
 
     Padding repeats a path's last node: a cache row that was never written could hold a NaN, which no mask hides.
     """
-    width = max(len(path) for path, _ in chains)
+    width = max(len(span.nodes) for span in spans)
     padded_paths = []
-    for path, _ in chains:
-        padding = [path[-1]] * (width - len(path))
-        padded_paths.append([*path, *padding])
-    query_positions = torch.tensor([[chain.start] for chain in chains], device=device)
-    key_positions = torch.arange(width, device=device)[None]
+    for span in spans:
+        padding = [span.nodes[-1]] * (width - len(span.nodes))
+        padded_paths.append([*span.nodes, *padding])
+    query_positions = torch.tensor([[span.first_position + span.start] for span in spans], device=device)
+    first_positions = torch.tensor([[span.first_position] for span in spans], device=device)
+    key_positions = first_positions + torch.arange(width, device=device)
     return Tile(
         key_nodes=torch.from_numpy(np.array(padded_paths).ravel()).to(device),
         query_positions=query_positions,

@@ -79,6 +79,10 @@ class LocalSampler:
             sequence.abandoned = future.cancelled()
             if sequence.done:
                 del self._futures[sequence]
-                if not sequence.abandoned:
+                if sequence.abandoned:
+                    continue
+                if sequence.error:
+                    future.set_exception(sequence.error)
+                else:
                     future.set_result(sequence.to_sample())
         return list(self._futures)

@@ -1,5 +1,6 @@
 """The state of a sequence that is being decoded, and the sampling of its next token."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
@@ -7,7 +8,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from rollyard.errors import RollyardError
+from rollyard.errors import RollyardError, Unavailable
 from rollyard.records import Sample, SampleRequest
 
 _VOCABULARY_BLOCK_SIZE = 256
@@ -26,6 +27,8 @@ class SequenceState:
     """The tokens as one character each, so that prompt lookup can use string search."""
     abandoned: bool = False
     """Whether the caller has stopped waiting for it."""
+    error: RollyardError | None = None
+    """Why this request cannot be served, if a decoder has found that. The others go on."""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)
@@ -34,7 +37,19 @@ class SequenceState:
     @property
     def done(self) -> bool:
         stopped = bool(self.logprobs) and self.tokens[-1] in self.request.stop
-        return self.abandoned or stopped or len(self.logprobs) >= self.request.max_tokens
+        return self.abandoned or stopped or bool(self.error) or len(self.logprobs) >= self.request.max_tokens
+
+    def append(self, token: int, logprob: float, version: int) -> None:
+        """Add a sampled token."""
+        if not math.isfinite(logprob):
+            raise RollyardError("the model's logits are not finite; if it was being trained, lower learning_rate")
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.versions.append(version)
+
+    def fail_as_too_long(self, capacity: int) -> None:
+        """End the request, because a cache of `capacity` tokens cannot hold it even alone."""
+        self.error = Unavailable(f"memory holds a context of only {capacity} tokens: lower limits.tokens")
 
     def to_sample(self) -> Sample:
         return Sample(self.tokens[len(self.request.prompt) :], self.logprobs, self.versions)
@@ -54,19 +69,29 @@ def sample_next_tokens(sequences: Sequence[SequenceState], logits: Tensor, rows:
         probabilities = (logits if temperature in (0, 1) else logits / temperature).softmax(-1)
         if temperature:
             uniforms = [sequences[index].rng.random() for index in indexes]
-            tokens = _inverse_cdf(probabilities, selected_rows, uniforms)
+            tokens = _inverse_cdf(
+                probabilities, selected_rows, torch.tensor(uniforms, dtype=torch.float64, device=logits.device)
+            )
         else:
             tokens = probabilities.argmax(-1)[selected_rows]
         logprobs = probabilities[selected_rows, tokens].log()
-        if not logprobs.isfinite().all():
-            raise RollyardError("the model's logits are not finite; if it was being trained, lower learning_rate")
         for index, token, logprob in zip(indexes, tokens.tolist(), logprobs.tolist(), strict=True):
-            sequences[index].tokens.append(token)
-            sequences[index].logprobs.append(logprob)
-            sequences[index].versions.append(version)
+            sequences[index].append(token, logprob, version)
 
 
-def _inverse_cdf(probabilities: Tensor, rows: Tensor, uniforms: list[float]) -> Tensor:
+def sample_on_device(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """A token and its log-probability for each row of the logits, as `sample_next_tokens` would choose them.
+
+    It reads nothing back from the device. A temperature of 0 takes the likeliest token.
+    """
+    is_greedy = temperatures == 0
+    probabilities = (logits / torch.where(is_greedy, 1, temperatures)[:, None]).softmax(-1)
+    rows = torch.arange(len(logits), device=logits.device)
+    tokens = torch.where(is_greedy, probabilities.argmax(-1), _inverse_cdf(probabilities, rows, uniforms))
+    return tokens, probabilities[rows, tokens].log()
+
+
+def _inverse_cdf(probabilities: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
     """For each of the rows, the token at which its cumulative probability passes its uniform random number.
 
     The search finds a block of the vocabulary, and then the token within it. The sums are in float64: in float32, a sum
@@ -77,8 +102,7 @@ def _inverse_cdf(probabilities: Tensor, rows: Tensor, uniforms: list[float]) -> 
     if padding:
         probabilities = torch.nn.functional.pad(probabilities, (0, padding))
     blocks = probabilities.unflatten(1, (-1, _VOCABULARY_BLOCK_SIZE))
-    quantiles = torch.tensor(uniforms, dtype=torch.float64, device=rows.device)
-    block, quantiles_in_block = _find_bins(blocks.sum(2)[rows], quantiles)
+    block, quantiles_in_block = _find_bins(blocks.sum(2)[rows], uniforms)
     offset, _ = _find_bins(blocks[rows, block], quantiles_in_block)
     return (block * _VOCABULARY_BLOCK_SIZE + offset).clamp(max=vocab_size - 1)
 

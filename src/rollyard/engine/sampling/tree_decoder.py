@@ -10,9 +10,8 @@ from rollyard.engine.model.language_model import LanguageModel
 from rollyard.engine.sampling.prompt_lookup import propose_drafts
 from rollyard.engine.sampling.sequences import SequenceState, sample_next_tokens
 from rollyard.engine.tree import Chain, TokenTree
-from rollyard.errors import RollyardError
 
-_MAX_RUNNING_SEQUENCES = 256
+MAX_RUNNING_SEQUENCES = 256
 _MAX_DEFAULT_CAPACITY = 1 << 22
 _MEMORY_BOUND_TOKENS = {"cpu": 28, "accelerator": 128}
 """Up to about this many tokens, a pass is limited by reading the weights, so it can be filled with drafts for free."""
@@ -46,9 +45,12 @@ class TreeDecoder:
     def advance(self, sequences: Sequence[SequenceState]) -> None:
         """Run one forward pass, for as many of the sequences as fit, oldest first."""
         if self._cache is None:
-            self._cache = KVCache(self._capacity or self._default_capacity())
+            self._cache = KVCache(self._capacity or default_capacity(self._model))
         cache = self._cache
-        self._admit(sequences)
+        for sequence in sequences:
+            if len(sequence.tokens) > cache.capacity:
+                sequence.fail_as_too_long(cache.capacity)
+        self._admit([sequence for sequence in sequences if not sequence.error])
         self._make_room(cache.capacity)
         with torch.no_grad():
             try:
@@ -65,7 +67,7 @@ class TreeDecoder:
             # After a preemption, nothing more fits until a running sequence has finished.
             self._running = unfinished
         else:
-            self._running = list(sequences[:_MAX_RUNNING_SEQUENCES])
+            self._running = list(sequences[:MAX_RUNNING_SEQUENCES])
             self._has_preempted = False
         for sequence in self._running:
             self._tree.follow(sequence.path, sequence.tokens)
@@ -81,7 +83,9 @@ class TreeDecoder:
             if fits():
                 break
             if len(self._running) == 1:
-                raise RollyardError(f"memory holds a context of only {capacity} tokens: lower limits.tokens")
+                self._running.pop().fail_as_too_long(capacity)
+                self._has_preempted = False
+                return
             youngest = self._running.pop()
             youngest.path.clear()
             self._has_preempted = True
@@ -145,14 +149,16 @@ class TreeDecoder:
                 if not sequence.done and len(sequence.path) == len(sequence.tokens) and sequence.path[-1] in rows
             ]
 
-    def _default_capacity(self) -> int:
-        return min(free_memory(self._model.device) // 3 // self._model.bytes_per_node, _MAX_DEFAULT_CAPACITY)
-
     def _clear_cache(self) -> None:
         self._tree = TokenTree()
         self._cache = None
         for sequence in self._running:
             sequence.path.clear()
+
+
+def default_capacity(model: LanguageModel) -> int:
+    """How many tokens' keys and values fit in a third of the free memory."""
+    return min(free_memory(model.device) // 3 // model.bytes_per_node, _MAX_DEFAULT_CAPACITY)
 
 
 def _uncomputed_tokens(sequences: Iterable[SequenceState]) -> int:

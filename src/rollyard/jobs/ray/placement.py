@@ -60,10 +60,12 @@ async def cluster_components(
         num_running = num_samplers + cluster.trainers if settings.max_staleness else num_of_same_kind
         return {"num_gpus": gpus_per_actor, "threads": _threads_per_process(num_running)}
 
+    layout = await threaded(folder.weight_layout)()
+
     def place_trainers() -> list[Actor]:
         options = resources(cluster.trainers) | {"max_restarts": 0}  # `RayLearner` replaces them all together
         return [
-            place(f"trainer {rank}", open_trainer_rank, settings, coordinator, rank, **options)
+            place(f"trainer {rank}", open_trainer_rank, settings, layout, coordinator, rank, **options)
             for rank in range(cluster.trainers)
         ]
 
@@ -80,7 +82,7 @@ async def cluster_components(
         max_restarts=0,
     )
     samplers = [
-        place(f"sampler {number}", open_sampler_replica, settings, coordinator, **resources(num_samplers))
+        place(f"sampler {number}", open_sampler_replica, settings, layout, coordinator, **resources(num_samplers))
         for number in range(num_samplers)
     ]
     prompt = system_prompt(settings)

@@ -12,6 +12,7 @@ from rollyard.jobs import assembly
 from rollyard.jobs.ray.actors import Actor
 from rollyard.jobs.ray.bundle import fetch_model, temp_folder, write_files
 from rollyard.records import Sample, Sampler, SampleRequest
+from rollyard.store.adapters import WeightLayout
 
 if TYPE_CHECKING:
     from rollyard.engine.model.language_model import LanguageModel
@@ -64,8 +65,10 @@ class SamplerReplica:
                 await self._model.worker.run(restore)
 
 
-async def open_sampler_replica(stack: AsyncExitStack, settings: Settings, coordinator: Actor) -> SamplerReplica:
+async def open_sampler_replica(
+    stack: AsyncExitStack, settings: Settings, layout: WeightLayout | None, coordinator: Actor
+) -> SamplerReplica:
     """A sampler actor's `ServiceFactory`: fetch the model if this node lacks it, and load it."""
     source = await fetch_model(settings.model, coordinator, stack)
-    loaded = await assembly.load(settings, stack, trainable=True, source=source)
+    loaded = await assembly.load(settings, stack, trainable=True, source=source, layout=layout)
     return SamplerReplica(loaded.model, assembly.local_sampler(loaded.model, settings))

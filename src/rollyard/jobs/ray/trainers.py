@@ -18,6 +18,7 @@ from rollyard.errors import RollyardError, TrainerLost
 from rollyard.jobs import assembly
 from rollyard.jobs.ray.actors import PING, Actor, ActorCrashed, ActorDied
 from rollyard.jobs.ray.bundle import Files, fetch_model, fetch_start_tokenizer, read_files, temp_folder, write_files
+from rollyard.store.adapters import WeightLayout
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +33,19 @@ class TrainerRank:
     """
 
     def __init__(
-        self, stack: AsyncExitStack, settings: Settings, fetched_model: str | None, rank: int, start: Path
+        self,
+        stack: AsyncExitStack,
+        settings: Settings,
+        layout: WeightLayout | None,
+        fetched_model: str | None,
+        rank: int,
+        start: Path,
     ) -> None:
         from rollyard.engine.learning.process_group import ProcessGroup
 
         self._stack = stack
         self._settings = settings
+        self._layout = layout
         self._fetched_model = fetched_model
         self._start = start
         self._process_group = ProcessGroup(rank, settings.cluster.trainers, is_sharded=settings.cluster.shard)
@@ -62,6 +70,7 @@ class TrainerRank:
             to_shard=process_group.is_sharded,
             source=self._fetched_model,
             start=self._start,
+            layout=self._layout,
         )
         if rendezvous:
             own_address = ray.util.get_node_ip_address()
@@ -105,11 +114,13 @@ class TrainerRank:
             await self._learner.restore(folder, version)
 
 
-async def open_trainer_rank(stack: AsyncExitStack, settings: Settings, coordinator: Actor, rank: int) -> TrainerRank:
+async def open_trainer_rank(
+    stack: AsyncExitStack, settings: Settings, layout: WeightLayout | None, coordinator: Actor, rank: int
+) -> TrainerRank:
     """A trainer actor's `ServiceFactory`. It fetches the model if this node lacks it, but leaves loading to `join`."""
     fetched_model = await fetch_model(settings.model, coordinator, stack)
     start = await fetch_start_tokenizer(coordinator, stack)
-    return TrainerRank(stack, settings, fetched_model, rank, start)
+    return TrainerRank(stack, settings, layout, fetched_model, rank, start)
 
 
 class RayLearner:

@@ -1,5 +1,6 @@
 """Comparing the sampler's log-probabilities with the learner's, to catch a sampler that is not running the policy."""
 
+import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -7,6 +8,12 @@ from rollyard.engine.learning.interface import Learner
 from rollyard.errors import RollyardError
 from rollyard.records import TurnTokens
 from rollyard.rl.training.policy_gradient import example_of
+
+# How far two computations of the same log-probability may differ. In bfloat16, rounding alone makes a few tokens differ
+# by much, and the more tokens there are, the larger the largest. A fault moves most tokens, which the mean shows.
+_MAX_FLOAT32_GAP = 1e-3
+_MAX_BFLOAT16_GAP = 1.0
+_MAX_BFLOAT16_MEAN_GAP = 0.08
 
 _MAX_CHECKED_TURNS = 8
 _BETTER_FIT_FACTOR = 3
@@ -25,6 +32,21 @@ def logprob_differences(turns: Sequence[TurnTokens], logprobs: Sequence[float]) 
     sampled = (pair for turn in turns for pair in zip(turn.versions, turn.logprobs, strict=True))
     for (version, sampled_logprob), logprob in zip(sampled, logprobs, strict=True):
         yield version, abs(logprob - sampled_logprob)
+
+
+def describe_excess(gaps: Sequence[float], *, is_float32: bool) -> str | None:
+    """Say how large the differences between log-probabilities are, if that is more than rounding explains."""
+    if not gaps:
+        return None
+    mean = fmean(gaps)
+    if math.isnan(mean):
+        return "some log-probabilities are NaN"
+    largest = max(gaps)
+    has_large_gap = largest > (_MAX_FLOAT32_GAP if is_float32 else _MAX_BFLOAT16_GAP)
+    has_large_mean = mean > _MAX_BFLOAT16_MEAN_GAP and len(gaps) >= _MIN_INFORMATIVE_TOKENS
+    if has_large_gap or has_large_mean:
+        return f"log-probabilities differ by up to {largest:.2g}, and by {mean:.2g} on average"
+    return None
 
 
 async def check_vllm_logprobs(

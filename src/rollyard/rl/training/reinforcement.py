@@ -6,6 +6,7 @@ nearly always solved or nearly always failed. Nor is an episode's loss divided b
 wrong answers less than short ones.
 """
 
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -23,11 +24,13 @@ from rollyard.rl.rollout.groups import training_order
 from rollyard.rl.training import policy_gradient
 from rollyard.rl.training.checkpointing import Progress
 from rollyard.rl.training.early_stopping import EarlyStopping, all_rewards_declare_max
-from rollyard.rl.training.logprob_check import check_vllm_logprobs, logprob_differences
+from rollyard.rl.training.logprob_check import check_vllm_logprobs, describe_excess, logprob_differences
 from rollyard.rl.training.loop import Components
 from rollyard.rl.training.policy_gradient import EpisodeMinibatch, example_of, turn_tokens_of
 from rollyard.rl.training.updates import Minibatch, Update, update_metrics
 from rollyard.store.episodes import Episodes
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class ReinforcementLearning:
         self._callback = callback
         self._custom_loss = functions.get("loss")
         self._advantage = functions.get("advantage") or ADVANTAGE_FUNCTIONS[settings.advantage]
+        self._has_warned_of_gaps = False
 
     @asynccontextmanager
     async def running_from(self, progress: Progress) -> AsyncIterator[None]:
@@ -197,17 +201,27 @@ class ReinforcementLearning:
             sampling_seconds=batch.sampled_at - batch.started_at,
             training_seconds=time.monotonic() - batch.sampled_at,
         )
-        metrics |= _logprob_metrics(batch, updates, version)
+        gaps, drifts = _gaps_and_drifts(batch, updates, version)
+        self._warn_of_gaps(gaps)
+        metrics |= {"logprob_gap": max(gaps, default=None), "drift": fmean(drifts) if drifts else None}
         metrics["perfect"] = sum(self._early_stopping.is_perfect(episode) for episode in episodes)
         metrics["max_declared"] = all_rewards_declare_max(episodes)  # a bool: if false, "perfect" rests on a guess
         return metrics
 
+    def _warn_of_gaps(self, gaps: Sequence[float]) -> None:
+        """Warn, once, if the sampler and the learner disagree. Either may compute in bfloat16, so its limits apply."""
+        if not self._has_warned_of_gaps and (excess := describe_excess(gaps, is_float32=False)):
+            self._has_warned_of_gaps = True
+            log.warning(
+                'The sampler and the learner disagree: %s. Run `rollyard check`, or try dtype = "float32"', excess
+            )
 
-def _logprob_metrics(batch: RolloutBatch, updates: Sequence[Update], version: int) -> dict[str, float | None]:
-    """How far the learner's log-probabilities are from the sampler's.
 
-    `logprob_gap` is the largest difference on tokens where both had the same weights, so it should be near 0.
-    `drift` is the mean difference on all other tokens, which are off-policy.
+def _gaps_and_drifts(batch: RolloutBatch, updates: Sequence[Update], version: int) -> tuple[list[float], list[float]]:
+    """How far the learner's log-probabilities are from the sampler's, token by token.
+
+    Gaps are on tokens where both had the same weights, so they should be near 0. Drifts are on all other tokens, which
+    are off-policy.
     """
     gaps = list(batch.spot_check_gaps)
     drifts = []
@@ -218,4 +232,4 @@ def _logprob_metrics(batch: RolloutBatch, updates: Sequence[Update], version: in
                     gaps.append(difference)
                 else:
                     drifts.append(difference)
-    return {"logprob_gap": max(gaps, default=None), "drift": fmean(drifts) if drifts else None}
+    return gaps, drifts
