@@ -50,11 +50,18 @@ async def load(settings: Settings, stack: AsyncExitStack, **options: Any) -> "Lo
 
 def local_sampler(model: "LanguageModel", settings: Settings) -> "LocalSampler":
     """Build a sampler that decodes in this process, sharing prefixes unless the model needs padded batches."""
+    from rollyard.engine.sampling.gpu_decoder import GpuDecoder
     from rollyard.engine.sampling.padded_decoder import PaddedDecoder
-    from rollyard.engine.sampling.sampler import LocalSampler
+    from rollyard.engine.sampling.sampler import Decoder, LocalSampler
     from rollyard.engine.sampling.tree_decoder import TreeDecoder
 
-    decoder = PaddedDecoder(model) if model.why_padded else TreeDecoder(model)
+    decoder: Decoder
+    if model.why_padded:
+        decoder = PaddedDecoder(model)
+    elif model.device.type == "cuda":
+        decoder = GpuDecoder(model)
+    else:
+        decoder = TreeDecoder(model)
     return LocalSampler(decoder, model.worker, timeout=settings.timeouts.sampler)
 
 

@@ -80,7 +80,7 @@ class PackedBatch:
         if self._padded_rows:
             states = model.padded_states(torch.tensor(self._padded_rows, device=device))[0].flatten(0, 1)
         else:
-            states = model.tree_states(self.tokens, AttentionMetadata(self._chains, device, is_causal=model.is_causal))
+            states = model.tree_states(self.tokens, AttentionMetadata(self._chains, device))
         nodes, rows = torch.tensor(self._predicting_nodes, device=device).unique(return_inverse=True)
         targets = torch.tensor(self._targets, device=device)
         if model.plain_head:

@@ -108,9 +108,7 @@ class AttentionMetadata:
     Without a cache the chains must be a whole tree in order of insertion, so that node n is token n.
     """
 
-    def __init__(
-        self, chains: Sequence[Chain], device: torch.device, cache: KVCache | None = None, *, is_causal: bool = False
-    ) -> None:
+    def __init__(self, chains: Sequence[Chain], device: torch.device, cache: KVCache | None = None) -> None:
         self.cache = cache
         self._chains = chains
         nodes = [node for path, start in chains for node in path[start:]]
@@ -189,7 +187,7 @@ class AttentionMetadata:
 
 
 def join_kv(key: Tensor, value: Tensor) -> Tensor:
-    """Keys and values as one row of the cache per token. Under autocast, it has the dtype that attention computes in."""
+    """Keys and values as one row of the cache per token. Under autocast, it has the dtype of matrix products."""
     kv = torch.cat([key, value], 2)
     device_type = kv.device.type
     return kv.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else kv

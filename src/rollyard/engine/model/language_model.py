@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rollyard.base.concurrency import WorkerThread
 from rollyard.engine.cpu.fused_layer import FusedLayer, can_fuse
 from rollyard.engine.cpu.linear import Projection, can_accelerate
-from rollyard.engine.model.attention import IMPLEMENTATION, AttentionMetadata, KVCache
+from rollyard.engine.model.attention import IMPLEMENTATION, AttentionMetadata, KVCache, PassAttention
 from rollyard.engine.model.lora import LoraShape, add_adapter, load_adapter
 from rollyard.engine.model.parts import backbone_and_head, text_model_of
 from rollyard.engine.tree import TokenTree
@@ -82,9 +82,9 @@ class LanguageModel:
         self.plain_head: Projection | None = self._find_plain_head()
         """The output layer, if it is frozen and the logits are just its matrix product."""
 
-    def tree_states(self, tokens: Sequence[int], metadata: AttentionMetadata) -> Tensor:
+    def tree_states(self, tokens: Sequence[int] | Tensor, metadata: PassAttention) -> Tensor:
         """The hidden states (tokens, width) of a tree's new nodes."""
-        ids = torch.tensor([tokens], device=self.device)
+        ids = torch.as_tensor(tokens, device=self.device)[None]
         with self._autocasting():
             states: Tensor = self.backbone(
                 input_ids=ids,
@@ -170,12 +170,6 @@ class LanguageModel:
             yield
         finally:
             self._text_model.set_attn_implementation(IMPLEMENTATION)
-
-    @property
-    def is_causal(self) -> bool:
-        """Whether the model's attention is plainly causal: it has no sliding window, chunks or soft cap."""
-        features = ("sliding_window", "attention_chunk_size", "attn_logit_softcapping")
-        return not any(getattr(self.hf_model.config.get_text_config(), name, None) for name in features)
 
     @property
     def is_float32(self) -> bool:

@@ -77,7 +77,7 @@ class PagedDecoder:
         page_size: int = _PAGE_SIZE,
         compiled: bool = True,
     ) -> None:
-        """`capacity` is the cache's size in tokens. Without `compiled`, attention is unfused, which only suits tests."""
+        """`capacity` is the cache's size in tokens. Without `compiled`, attention is unfused and slow."""
         self._model = model
         self._capacity = capacity
         self._page_size = page_size
