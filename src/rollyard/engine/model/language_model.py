@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,10 @@ from rollyard.base.concurrency import WorkerThread
 from rollyard.engine.cpu.fused_layer import FusedLayer, can_fuse
 from rollyard.engine.cpu.linear import Projection, can_accelerate
 from rollyard.engine.model.attention import IMPLEMENTATION, AttentionMetadata, KVCache, PassAttention
+from rollyard.engine.model.cache_check import check_cache
 from rollyard.engine.model.lora import LoraShape, add_adapter, load_adapter
 from rollyard.engine.model.parts import backbone_and_head, text_model_of
+from rollyard.engine.model.stock_cache import CacheSupport
 from rollyard.engine.tree import TokenTree
 from rollyard.errors import InputError, one_line
 
@@ -96,11 +98,16 @@ class LanguageModel:
             )[0]
         return states[0]
 
-    def padded_states(self, ids: Tensor, *, cache: Any = None, use_cache: bool = False) -> tuple[Tensor, Any]:
+    def padded_states(self, ids: Tensor, *, use_cache: bool = False, **inputs: Any) -> tuple[Tensor, Any]:
         """The hidden states (rows, tokens, width) by the model's stock attention, and the model's own kind of cache."""
         with self._autocasting():
-            output = self.backbone(input_ids=ids, cache=cache, use_cache=use_cache)
+            output = self.backbone(input_ids=ids, use_cache=use_cache, **inputs)
         return output[0], output.get("cache")
+
+    @cached_property
+    def cache_support(self) -> CacheSupport:
+        """What the cache of `padded_states` can do. The first use runs a self-test."""
+        return check_cache(self.padded_states, self.device, self._tolerance)
 
     def logits(self, states: Tensor) -> Tensor:
         """The float32 logits (rows, vocabulary) of hidden states (rows, width)."""

@@ -66,12 +66,12 @@ class StateTree:
         node.edge = node.edge[count:]
         return middle
 
-    def resume(self, node: Node) -> tuple[Node, Node | None]:
-        """Where to go on from to reach a node, and the next node on the way, if any. This counts as a use.
+    def resume(self, node: Node) -> tuple[Node, Node]:
+        """Where to go on from to reach a node, and the next node on the way. This counts as a use.
 
-        That is the node itself or its nearest ancestor with a state, or else the root.
+        The first is the node's nearest ancestor with a state, or else the root. If it has a state, both are itself.
         """
-        following = None
+        following = node
         while node.parent and not node.state:
             following = node
             node = node.parent
