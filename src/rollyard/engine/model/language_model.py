@@ -206,7 +206,8 @@ class LanguageModel:
         if self.adapter:
             load_adapter(self.adapter, folder)
         else:
-            saved = type(self.hf_model).from_pretrained(folder, dtype=self.hf_model.dtype).state_dict()
+            saved_model = type(self.hf_model).from_pretrained(folder, dtype=self.hf_model.dtype, use_kernels=False)
+            saved = saved_model.state_dict()
             self.hf_model.load_state_dict(
                 {name: shard_like(current, saved[name]) for name, current in self.hf_model.state_dict().items()}
             )
