@@ -16,6 +16,10 @@ import transformers
 from folders import letters
 from learners import assert_close
 from safetensors.torch import load_file
+from transformers.integrations import moe
+from transformers.models.auto import tokenization_auto
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
 from rollyard import Client
 from rollyard.config import Settings
@@ -48,7 +52,9 @@ def environment(tmp_path, model):
 def plain(folder, adapter=None):
     """A model as plain transformers loads it, by the class that its config names, and with peft's adapter on it."""
     [class_name] = json.loads(Path(folder, "config.json").read_text())["architectures"]
-    model, loaded = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
+    model, loaded = getattr(transformers, class_name).from_pretrained(
+        folder, output_loading_info=True, use_kernels=False
+    )
     assert not loaded["missing_keys"]
     return peft.PeftModel.from_pretrained(model, adapter) if adapter else model
 
@@ -112,7 +118,7 @@ def test_a_model_trains_on_the_tree_and_plain_peft_loads_its_adapter(published, 
         ("qwen3_moe", ["experts"], EXPERTS),
         ("gpt_oss", ["up_proj"], EXPERTS),
         ("qwen2_moe", ["shared_expert.up_proj"], {"mlp.shared_expert.up_proj"}),
-        ("llama4", [], ATTENTION | {name.replace("mlp", "feed_forward") for name in EXPERTS | SHARED_EXPERT}),
+        ("llama4", [], ATTENTION | {name.replace("mlp", "feed_forward") for name in SHARED_EXPERT}),
     ],
     ids=lambda value: "" if isinstance(value, set) else str(value),
 )
@@ -128,16 +134,61 @@ def test_a_target_in_a_tower_or_a_router_is_refused(model_type, target):
         adapted_layers(model_type, [target])
 
 
-def test_the_backward_pass_keeps_no_copy_of_the_experts_weights():
-    model = checkpoints.build("qwen3_moe")
-    shape = model.model.layers[0].mlp.experts.gate_up_proj.shape
-    adapter = add_adapter(model, LoraShape(2))
-    saved_sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: saved_sizes.append(tensor.untyped_storage().nbytes()), id
-    ):
-        adapter(input_ids=torch.tensor([[3, 4, 5]]), use_cache=False)
-    assert 4 * shape.numel() not in saved_sizes
+def test_an_adapter_of_the_shared_experts_is_not_loaded_onto_the_others(tmp_path):
+    targets = [f"shared_expert.{name}" for name in ("gate_proj", "up_proj", "down_proj")]
+    saved = add_adapter(checkpoints.build("qwen2_moe", num_hidden_layers=7), LoraShape(2, targets=targets))
+    saved.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(checkpoints.build("qwen2_moe", num_hidden_layers=7), tmp_path)
+    assert loaded.state_dict().keys() == saved.state_dict().keys()
+
+
+def adapted_experts(model_type, dtype=torch.float32):
+    """The first layer's experts with a random adapter, and the arguments of a call to them."""
+    adapter = add_adapter(checkpoints.build(model_type).to(dtype), LoraShape(3, alpha=6))
+    experts = adapter.model.model.layers[0].mlp.experts
+    for name, parameter in experts.named_parameters():
+        if parameter.requires_grad or "bias" in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    chosen = torch.tensor([[3, 0], [0, 1], [1, 3], [0, 3], [3, 1]])  # expert 2 gets no token
+    return adapter, experts, (torch.randn(5, 32, dtype=dtype), chosen, torch.rand(5, 2, dtype=dtype))
+
+
+@pytest.mark.parametrize("product", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+@torch.no_grad()
+def test_adapted_experts_compute_what_pefts_own_do(monkeypatch, model_type, product):
+    adapter, experts, arguments = adapted_experts(model_type)
+    monkeypatch.setattr(moe, "get_best_experts_implementation", lambda *_: product)
+    found = experts(*arguments)
+    with adapter.disable_adapter():
+        assert_close(experts(*arguments), experts.get_base_layer()(*arguments))
+    del experts.forward, experts.base_layer.forward
+    assert_close(found, experts(*arguments))
+
+
+def test_bfloat16_does_not_round_away_a_small_update_of_the_experts():
+    _, experts, arguments = adapted_experts("qwen3_moe", torch.bfloat16)
+    experts.base_layer.lora_B["default"].weight.data.zero_()
+    experts.lora_B["default"].weight.data *= 1e-3
+    # Every output is the difference of two equal terms, so only the update is left.
+    base = experts.get_base_layer()
+    base.gate_up_proj.data = base.gate_up_proj.data[:, :1].expand_as(base.gate_up_proj).contiguous()
+    base.down_proj.data = torch.tensor([1, -1], dtype=torch.bfloat16).repeat(4, 32, 12)
+    found = experts(*arguments)
+    del experts.forward, experts.base_layer.forward
+    expected = experts.float()(arguments[0].float(), arguments[1], arguments[2].float())
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("method", ["mxfp4", "fp8"])
+def test_a_quantized_model_is_dequantized_to_be_trained(tmp_path, monkeypatch, method):
+    stock = checkpoints.save_quantized(method, tmp_path)
+    for quantizer in (Mxfp4HfQuantizer, FineGrainedFP8HfQuantizer):  # as on a GPU that has the format's kernels
+        monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
+    model, _ = loading.load(Settings(model=str(tmp_path), lora_rank=0, device="cpu"), trainable=True)
+    assert_close(logprobs(model), plain_logprobs(stock))
+    model.save(tmp_path / "saved")
+    assert_close(plain_logprobs(plain(tmp_path / "saved")), plain_logprobs(stock))
 
 
 @pytest.mark.slow
@@ -220,6 +271,19 @@ def test_a_model_that_reads_in_both_directions_is_refused(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path)
     with pytest.raises(InputError, match="attend to later ones"):
         loading.load(Settings(model=str(tmp_path)), trainable=True)
+
+
+def test_the_tokenizer_has_its_template_even_if_mistral_common_is_installed(published, tmp_path, monkeypatch):
+    folder = shutil.copytree(published("mistral3"), tmp_path / "model")
+    (folder / "tekken.json").write_text("{}")
+    monkeypatch.setattr("transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True)
+    monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral3", "MistralCommonBackend")
+    assert loading.read_tokenizer_info(str(folder)).tokenizer.chat_template == tiny.tokenizer().chat_template
+
+
+def test_no_kernel_is_fetched_from_the_hub(tiny_model):
+    model, _ = loading.load(Settings(model=tiny_model, device="cpu"), trainable=True)
+    assert not model.hf_model.use_kernels
 
 
 def test_weights_are_read_onto_the_device_and_not_moved_there(tiny_model, monkeypatch):

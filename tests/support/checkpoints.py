@@ -1,10 +1,12 @@
 """Tiny random models in the forms that real ones are published in: with a vision or audio tower, or with experts."""
 
 import copy
+import json
 
 import tiny
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 _VISION = {
     "hidden_size": 16,
@@ -59,6 +61,35 @@ def build(model_type, **changes):
     options["text_config"] = text | options["text_config"] | changes
     config = transformers.AutoConfig.for_model(model_type, **options)
     return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
+def save_quantized(method, folder):
+    """Write a model in the format of gpt-oss ("mxfp4") or of Ministral 3 ("fp8"). Returns the model that it stands for."""
+    model = build("gpt_oss", intermediate_size=32) if method == "mxfp4" else build("mistral3")
+    for name, weight in model.named_parameters():
+        if method == "mxfp4" and name.endswith(("gate_up_proj", "down_proj")):
+            weight.data = torch.randint(-3, 4, weight.shape) / 16
+        elif method == "fp8" and "language_model" in name and name.endswith("_proj.weight"):
+            weight.data = torch.randint(-8, 9, weight.shape) / 32
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in list(tensors.items()):
+        if method == "mxfp4" and name.endswith(("gate_up_proj", "down_proj")):
+            # A code is a sign bit and one of 0, 0.5, 1, 1.5 and so on. A byte has two, and 32 share a power of 2.
+            halves = 16 * tensors.pop(name).mT
+            codes = (halves.abs() + 8 * (halves < 0)).byte().unflatten(2, (-1, 16, 2))
+            tensors[f"{name}_blocks"] = (codes[..., 0] + 16 * codes[..., 1]).contiguous()
+            tensors[f"{name}_scales"] = torch.full(codes.shape[:3], 127 - 3, dtype=torch.uint8)
+        elif method == "fp8" and "language_model" in name and name.endswith("_proj.weight"):
+            tensors[name] = (32 * weight).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.tensor(1 / 32)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": method} | ({"weight_block_size": None} if method == "fp8" else {})
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
 
 
 def save(model_type, folder, **changes):

@@ -57,9 +57,8 @@ def _v1_bounds(folder: Path) -> list[Memory]:
     page_cache = statistics.get("total_active_file", 0) + statistics.get("total_inactive_file", 0)
     used = int((folder / "memory.usage_in_bytes").read_text()) - page_cache
     own_limit = int((folder / "memory.limit_in_bytes").read_text())
-    limit = min(
-        own_limit, statistics.get("hierarchical_memory_limit", own_limit)
-    )  # also of groups that are not mounted
+    inherited_limit = statistics.get("hierarchical_memory_limit", own_limit)  # also of groups that are not mounted
+    limit = min(own_limit, inherited_limit)
     return [Memory(limit, limit - used)]
 
 

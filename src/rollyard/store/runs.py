@@ -85,9 +85,9 @@ class RunFolder:
         """A file whose existence asks the run to stop."""
 
     def weight_layout(self) -> WeightLayout | None:
-        """The layout of the run's last checkpoint, or else of the weights that it starts from."""
-        steps = self.checkpoints.steps()
-        return read_layout(self.checkpoints.path(steps[-1]) if steps else self.initial_weights)
+        """The layout of the run's last readable checkpoint, or else of the weights that it starts from."""
+        folders = [self.initial_weights, *map(self.checkpoints.path, self.checkpoints.steps())]
+        return next(filter(None, map(read_layout, reversed(folders))), None)
 
     def claim(self, wait: float = 0) -> Lock | None:
         """Take the folder's lock, or return None if another process still holds it after `wait` seconds."""

@@ -13,28 +13,28 @@ _WEIGHTS_PER_CHUNK = 1 << 20
 
 def float32_linear(layer: torch.nn.Linear, x: Tensor) -> Tensor:
     """The layer's output in float32, whatever the dtype of its input and weights, and also under autocast."""
-    weight = layer.weight
-    rows = x.flatten(0, -2).to(weight.dtype)
     with torch.autocast(x.device.type, enabled=False):
-        y: Tensor = rows @ weight.T if weight.dtype == torch.float32 else _Float32Product.apply(rows, weight)
+        y: Tensor = _Float32Product.apply(x.flatten(0, -2), layer.weight)  # type: ignore[no-untyped-call]
     if layer.bias is not None:
         y = y + layer.bias
     return y.unflatten(0, x.shape[:-1])
 
 
 class _Float32Product(torch.autograd.Function):
-    """x @ weight.T of bfloat16 matrices, in float32, with no float32 copy of the weight. Gradients are in bfloat16."""
+    """x @ weight.T in float32, with no float32 copy of the weight. Gradients are computed in bfloat16."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        if x.device.type == "cuda":  # the only device for which torch has this kernel
-            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        if x.device.type == "cuda":
+            # Only here has torch a product of bfloat16 matrices that keeps its float32 sums.
+            return torch.mm(x.bfloat16(), weight.bfloat16().T, out_dtype=torch.float32)
         x = x.float()
         return torch.cat([x @ chunk.float().T for chunk in weight.split(_WEIGHTS_PER_CHUNK // x.shape[1])], 1)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
-        dy = dy.to(weight.dtype)
-        return dy @ weight, dy.T @ x if ctx.needs_input_grad[1] else None
+        dy = dy.bfloat16()
+        d_weight = dy.T @ x.bfloat16() if ctx.needs_input_grad[1] else None
+        return dy @ weight.bfloat16(), d_weight

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _PROCESSOR_CHAT_TEMPLATE = "chat_template.json"
+_DEQUANTIZING_CONFIGS: dict[str, Any] = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
+"""Formats that models are published in, and that a GPU would keep. Their kernels have no backward pass."""
 
 
 class TokenizerInfo(NamedTuple):
@@ -90,10 +92,11 @@ def load(
         raise InputError(f"{name} is an adapter: train its base model, {base}, with checkpoints.start_from set to it")
     tokenizer_info = read_tokenizer_info(name, start)
     with _explaining_load_errors(name):
-        auto_class = _auto_class(_read_config(base), read_layout(Path(name)) if is_adapter else layout)
-        # With a device map, each tensor goes from its file to the device, and the host never holds them all.
-        hf_model = auto_class.from_pretrained(
-            base, dtype=weights_dtype, device_map=torch.device("cpu") if to_shard else device, trust_remote_code=False
+        hf_model = _read_weights(
+            base,
+            device=torch.device("cpu") if to_shard else device,
+            dtype=weights_dtype,
+            layout=read_layout(Path(name)) if is_adapter else layout,
         )
     if is_adapter:
         with _explaining_load_errors(name):
@@ -117,8 +120,20 @@ def load(
     keep_freed_memory()
     log.info("Model %s on %s, in %s", base if is_adapter else settings.model, device, str(dtype).removeprefix("torch."))
     if model.why_padded:
-        log.warning("This model runs on padded batches, sharing no tokens, because %s", model.why_padded)
+        log.warning("This model trains on padded batches, where episodes share no tokens, because %s", model.why_padded)
     return LoadedModel(model, tokenizer_info)
+
+
+def _read_weights(name: str, *, device: torch.device, dtype: torch.dtype, layout: WeightLayout | None) -> Any:
+    """A transformers model. Each tensor goes from its file to the device, so the host never holds them all."""
+    config = _read_config(name)
+    quantization = getattr(config, "quantization_config", None) or {}
+    dequantizing_config = _DEQUANTIZING_CONFIGS.get(quantization.get("quant_method", ""))
+    options = {"quantization_config": dequantizing_config(dequantize=True)} if dequantizing_config else {}
+    # By default, transformers downloads kernels from the hub. Outside its training mode, some have no backward pass.
+    return _auto_class(config, layout).from_pretrained(
+        name, dtype=dtype, device_map=device, use_kernels=False, trust_remote_code=False, **options
+    )
 
 
 def _auto_class(config: Any, layout: WeightLayout | None) -> Any:

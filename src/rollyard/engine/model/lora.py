@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
 import torch
-from peft.tuners.lora import ParamWrapper
 from safetensors.torch import load_file
-from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from rollyard.config import ADAPTER_WEIGHTS
+from rollyard.engine.model.expert_lora import is_gated_experts, keep_adapters_apart
 from rollyard.engine.model.parts import text_model_of
 from rollyard.errors import InputError, one_line, suggest
 
@@ -21,7 +19,8 @@ _UNADAPTABLE_LAYERS = ("mixer.out_proj", "mamba.out_proj")
 """Mamba's kernels read these layers' weights directly, which would bypass an adapter."""
 _ROUTER_NAMES = {"router", "gate", "router_gate", "shared_expert_gate"}
 """The names of the modules that weigh a mixture's experts."""
-_EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
+_EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
+_EXPERT_PROJECTIONS = ("gate_proj", "up_proj", *_EXPERT_WEIGHTS)
 
 
 class LoraShape(NamedTuple):
@@ -39,13 +38,12 @@ class _Layer(NamedTuple):
     """A linear layer, or the fused experts of a mixture."""
 
     name: str
-    expert_weights: Sequence[str] = ()
-    """For experts, the names of their stacked weight matrices."""
+    is_experts: bool = False
 
     @property
     def names(self) -> list[str]:
         """Every name by which a target can pick it."""
-        projections = _EXPERT_PROJECTIONS if self.expert_weights else ()
+        projections = _EXPERT_PROJECTIONS if self.is_experts else ()
         return [self.name, *(f"{self.name}.{projection}" for projection in projections)]
 
     def matches(self, target: str) -> bool:
@@ -63,13 +61,10 @@ def add_adapter(model: Any, shape: LoraShape) -> Any:
         adapter = peft.get_peft_model(model, config).eval()
     except peft.NoMatchingPeftModuleError as error:
         raise InputError(f"the adapter was made for another model: {one_line(error):.400}") from None
-    if config.target_parameters:
+    if any(map(is_gated_experts, model.modules())):
         # peft has shortened the names. On loading, it would take a bare "up_proj" for the experts at twice the rank.
         config.target_modules = set(adapter.targeted_module_names)
-    for module in model.modules():
-        if isinstance(module, ParamWrapper) and isinstance(module.base_layer, ParamWrapper):
-            # peft adds the adapter to a copy of the experts' weights, which the backward pass would otherwise keep.
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    keep_adapters_apart(model)
     return adapter
 
 
@@ -85,16 +80,18 @@ def _choose_layers(model: Any, targets: Sequence[str]) -> dict[str, Any]:
             )
     if targets:
         layers = [layer for layer in layers if any(layer.matches(target) for target in targets)]
+    experts = [layer.name for layer in layers if layer.is_experts]
     return {
-        "target_modules": [layer.name for layer in layers if not layer.expert_weights],
-        "target_parameters": [f"{layer.name}.{weight}" for layer in layers for weight in layer.expert_weights] or None,
+        "target_modules": [layer.name for layer in layers if not layer.is_experts],
+        "target_parameters": [f"{name}.{weight}" for name in experts for weight in _EXPERT_WEIGHTS] or None,
     }
 
 
 def _adaptable_layers(model: Any) -> Iterator[_Layer]:
     """The text model's linear layers and experts, without its routers.
 
-    vLLM applies an adapter to just these, and takes a layer's experts only with all of their matrices.
+    vLLM applies an adapter to just these. It takes a layer's experts only with both of their matrices, and misreads
+    what peft saves for experts of another form, such as Llama 4's and Nemotron-H's.
     """
     text_modules = set(text_model_of(model).modules()) - {model.get_output_embeddings()}
     routers = {
@@ -110,10 +107,8 @@ def _adaptable_layers(model: Any) -> Iterator[_Layer]:
             continue
         if isinstance(module, torch.nn.Linear | Conv1D):
             yield _Layer(name)
-        elif name.endswith(".experts"):
-            parameters = module.named_parameters(recurse=False)
-            if weights := [key for key, weight in parameters if key in _EXPERT_PROJECTIONS and weight.ndim == 3]:
-                yield _Layer(name, weights)
+        elif is_gated_experts(module):
+            yield _Layer(name, is_experts=True)
 
 
 def load_onto(model: Any, folder: str) -> Any:
@@ -127,9 +122,11 @@ def load_onto(model: Any, folder: str) -> Any:
         if f".{layer_name}." in name and name.endswith(".weight") and len(tensor) != len(embeddings.weight):
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
     try:
-        return peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        adapter = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
     except RuntimeError as error:  # torch's error for a weight of the wrong shape
         raise InputError(f"the adapter in {folder} does not fit its base model: {one_line(error):.400}") from None
+    keep_adapters_apart(model)
+    return adapter
 
 
 def load_adapter(adapter: Any, folder: Path) -> None:
