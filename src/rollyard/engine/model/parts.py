@@ -31,7 +31,7 @@ def backbone_and_head(hf_model: Any, *, is_float32: bool) -> tuple[Any, Any]:
     for name, child in causal_model._modules.items():
         if isinstance(child, PreTrainedModel) and embeddings in child.modules():
             backbone = child
-            head._modules[name] = _IdentityBackbone()
+            head._modules[name] = _IdentityBackbone(child)
         elif child is output_layer and type(child) is torch.nn.Linear and not is_float32:
             head._modules[name] = copy.copy(child)
             head._modules[name].forward = partial(float32_linear, child)
@@ -52,6 +52,11 @@ class _BackboneOutput(tuple[Tensor]):
 
 class _IdentityBackbone(torch.nn.Module):
     """A stand-in for a backbone, which returns its `inputs_embeds` as the hidden states."""
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        # A head may read a constant from its backbone, as Falcon-H1's reads the scale of its logits.
+        vars(self).update({name: value for name, value in vars(backbone).items() if isinstance(value, int | float)})
 
     def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> _BackboneOutput:
         return _BackboneOutput([inputs_embeds])
