@@ -164,7 +164,7 @@ def test_a_model_that_cannot_share_prefixes_trains_on_padded_batches_and_says_so
     tiny.model(architecture, vocab_size=len(tiny.tokenizer())).save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     run = train(env(), model=str(tmp_path / "model"))
-    assert "runs on padded batches, sharing no tokens, because it has" in caplog.text
+    assert "trains on padded batches, where episodes share no tokens, because it has" in caplog.text
     for step in metrics(run):
         assert step["logprob_gap"] < 1e-4
         assert step["grad_norm"] > 0

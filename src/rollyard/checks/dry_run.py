@@ -123,7 +123,7 @@ def _check_logprobs(
 ) -> Iterator[Finding]:
     """Report a model that cannot use prefix sharing, and log-probabilities that should agree but do not."""
     if model.why_padded:
-        message = "this model cannot share tokens in a tree"
+        message = "this model cannot share tokens in a tree when it trains"
         yield Finding("tree", "warning", message, model.why_padded, "Nothing is wrong, but it is slower")
 
     remedy = 'Do not train this model as it is: try dtype = "float32", or another model'

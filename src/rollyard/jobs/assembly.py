@@ -3,6 +3,8 @@
 Importing this module does not import torch: each function imports what it needs when it is called.
 """
 
+import logging
+import math
 import os
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from rollyard.engine.model.language_model import LanguageModel
     from rollyard.engine.model.loading import LoadedModel, TokenizerInfo
     from rollyard.engine.sampling.sampler import LocalSampler
+
+log = logging.getLogger(__name__)
 
 _INTERRUPT_GRACE_SECONDS = 20
 _SHUTDOWN_TIMEOUT_SECONDS = 10
@@ -49,7 +53,7 @@ async def load(settings: Settings, stack: AsyncExitStack, **options: Any) -> "Lo
 
 
 def local_sampler(model: "LanguageModel", settings: Settings) -> "LocalSampler":
-    """Build a sampler that decodes in this process, sharing prefixes unless the model needs padded batches."""
+    """Build a sampler that decodes in this process, with the decoder that suits the model and its device."""
     from rollyard.engine.sampling.gpu_decoder import GpuDecoder
     from rollyard.engine.sampling.padded_decoder import PaddedDecoder
     from rollyard.engine.sampling.sampler import Decoder, LocalSampler
@@ -74,6 +78,15 @@ def vllm_sampler(settings: Settings, stack: AsyncExitStack, *, is_publisher: boo
     sampler = VllmSampler(settings.sampling.url or "", api_key=key, timeout=settings.timeouts.sampler)
     stack.push_async_callback(sampler.aclose, unload=is_publisher)
     return sampler
+
+
+async def limited_to_vllm(tokenizer_info: "TokenizerInfo", vllm: VllmSampler) -> "TokenizerInfo":
+    """The tokenizer info with the vLLM server's context length, if that is shorter than the model's."""
+    served = await vllm.context_length()
+    if served is None or served >= (tokenizer_info.context_length or math.inf):
+        return tokenizer_info
+    log.warning("No episode can be longer than %d tokens, which is the vLLM server's --max-model-len", served)
+    return tokenizer_info._replace(context_length=served)
 
 
 def token_policy(tokenizer_info: "TokenizerInfo", sampler: Sampler, settings: Settings) -> TokenPolicy:
