@@ -1,4 +1,4 @@
-"""Training speed on five workloads, each compared with a baseline.
+"""Training speed on four workloads, each compared with a baseline.
 
 It writes speed.json, and the tables in docs/benchmarks.md. Every measurement has a process of its own.
 Run nothing else meanwhile; on two cores it takes about 20 minutes.
@@ -22,7 +22,7 @@ import workloads
 
 RESULTS_FILE = Path(__file__).with_suffix(".json")
 DOCS_PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
-WORKLOADS = ["shared", "diverse", "long", "hybrid", "slow"]
+WORKLOADS = ["shared", "diverse", "long", "slow"]
 TRL_SETTINGS = {"shared": ["2-keeping"], "diverse": ["8-keeping"]}
 STEPS = {"shared": 6, "diverse": 3, "slow": 8}
 
@@ -40,11 +40,6 @@ def measure(workload, scratch, trl_settings):
             "rollyard": in_new_process(workloads.long_episodes, 1000, padded=False),
             "flat": in_new_process(workloads.long_episodes, 1000, padded=True),
             "long_prompt": in_new_process(workloads.long_episodes, 1700, padded=False),
-        }
-    if workload == "hybrid":
-        return {
-            "rollyard": in_new_process(workloads.hybrid_sampling, stock=False),
-            "stock": in_new_process(workloads.hybrid_sampling, stock=True),
         }
     if workload == "slow":
         return {
@@ -91,8 +86,7 @@ def speedup_table(results):
         "|---|---|---|---|---|",
         row("Shared", "TRL", results["shared"]["rollyard"], results["shared"]["trl"]),
         row("Diverse", "TRL", results["diverse"]["rollyard"], results["diverse"]["trl"]),
-        row("Long", "Stock transformers", results["long"]["rollyard"], results["long"]["flat"]),
-        row("Hybrid", "Stock transformers", results["hybrid"]["rollyard"], results["hybrid"]["stock"]),
+        row("Long", "No sharing", results["long"]["rollyard"], results["long"]["flat"]),
         table_row(
             "Slow tools",
             "`max_staleness = 0`",
@@ -141,7 +135,6 @@ def notes(results):
 
     tenfold = results["shared"]["tenfold"]
     tenfold_slowdown = tenfold["seconds"] / results["shared"]["rollyard"]["seconds"]
-    hybrid = results["hybrid"]
     slow = results["slow"]
     description = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
     return [
@@ -149,8 +142,6 @@ def notes(results):
         f"- Tokens sampled in a step, by Rollyard and by TRL: {sampled_tokens('shared')}; {sampled_tokens('diverse')}.",
         f"- Long, with prompts of 1,000 tokens and of 1,700, which share more: "
         f"{long_time('rollyard')} and {long_time('long_prompt')}.",
-        f"- Hybrid: Rollyard computes {hybrid['rollyard']['computed_tokens']:,} tokens, "
-        f"and the peer {hybrid['stock']['computed_tokens']:,}.",
         f"- Slow tools: at `max_staleness = 0` the model waits for {slow['0']['share_waiting']:.0%} of the time. "
         f"At 2, {slow['2']['stale']} episodes went stale.",
         f"- Measured on {description}.",
@@ -171,7 +162,7 @@ def previous_results():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", nargs="*", help=f"of {', '.join(WORKLOADS)}; the rest keep their last figures")
+    parser.add_argument("workload", nargs="*", help="shared, diverse, long or slow; the others keep their last figures")
     parser.add_argument(
         "--trl", nargs="+", help="micro-batch sizes to try; -continuous batches continuously, -keeping tunes malloc"
     )

@@ -34,19 +34,6 @@ TOPICS = ["a lighthouse", "two rival bakers", "the last train", "a lost key", "a
 SETTINGS = {"model": MODEL, "lora_rank": RANK, "learning_rate": LEARNING_RATE, "device": "cpu", "dtype": "float32"}
 LONG_TURNS = 8
 LONG_REPLY_TOKENS = 16
-# Qwen3.5's layers, three of linear attention to one of full attention, at a small size.
-HYBRID_CONFIG = {
-    "vocab_size": 40_000,
-    "hidden_size": 384,
-    "intermediate_size": 1344,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 1,
-    "head_dim": 128,
-    "linear_num_key_heads": 6,
-    "linear_num_value_heads": 6,
-    "tie_word_embeddings": True,
-}
 GOLDEN_RATIO_FRACTION = 0.6180339887
 AVERAGED_METRICS = [
     "seconds",
@@ -252,41 +239,3 @@ def long_episodes(prompt_length, *, padded):
         }
 
     return anyio.run(step)
-
-
-def hybrid_sampling(*, stock):
-    """Time the sampling of a long group on a random hybrid model, by Rollyard's decoder or by `StockDecoder`."""
-    import torch
-    import transformers
-
-    from rollyard.engine.learning.learner import LocalLearner
-    from rollyard.engine.model.hardware import keep_freed_memory
-    from rollyard.engine.model.language_model import LanguageModel
-    from rollyard.engine.model.lora import LoraShape
-    from rollyard.engine.sampling.padded_decoder import PaddedDecoder
-    from rollyard.engine.sampling.sampler import LocalSampler
-    from rollyard.rl.training.policy_gradient import example_of
-
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model("qwen3_5_text", **HYBRID_CONFIG)
-    model = LanguageModel(transformers.AutoModelForCausalLM.from_config(config), lora=LoraShape(RANK))
-    keep_freed_memory()
-    decoder = StockDecoder(model) if stock else PaddedDecoder(model)
-    sampler = LocalSampler(decoder, model.worker)
-
-    async def sample():
-        await sampler.sample(SampleRequest([1, 2], 2))  # warms the model up
-        warm_up_tokens = decoder.computed_tokens
-        started = time.perf_counter()
-        cpu_started = time.process_time()
-        episodes = await sample_long_group(sampler, 1000)
-        figures = {
-            "seconds": time.perf_counter() - started,
-            "cpu_seconds": time.process_time() - cpu_started,
-            "computed_tokens": decoder.computed_tokens - warm_up_tokens,
-            "peak_gb": peak_gb(),
-        }
-        learner_logprobs = await LocalLearner(model).logprobs([example_of(turns, 0) for turns in episodes])
-        return figures | {"logprob_gap": logprob_gap(episodes, learner_logprobs)}
-
-    return anyio.run(sample)
