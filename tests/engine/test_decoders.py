@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from decoding import decode, paged_decoder, stock_sample
+from decoding import decode, padded_decoder, paged_decoder, stock_sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import PADDED_MODELS, VARIANTS, backward, cached_pair, model_pair, scored_episode
@@ -11,7 +11,6 @@ from rollyard.base.concurrency import gather
 from rollyard.config import Settings
 from rollyard.engine.learning.interface import AdamParameters
 from rollyard.engine.learning.learner import LocalLearner
-from rollyard.engine.sampling.padded_decoder import PaddedDecoder
 from rollyard.engine.sampling.sampler import LocalSampler
 from rollyard.engine.sampling.sequences import SequenceState
 from rollyard.engine.sampling.tree_decoder import TreeDecoder
@@ -21,7 +20,7 @@ from rollyard.records import SampleRequest, TurnTokens
 DECODERS = {
     "tree": TreeDecoder,
     "paged": paged_decoder,
-    "padded": lambda model, **_: PaddedDecoder(model),
+    "padded": padded_decoder,
 }
 ONE_MODEL_EACH = [("tree", "llama"), ("paged", "llama"), ("padded", "lfm2")]
 # The paged decoder is for a GPU, where the CPU's faster layers are not used, so one variant with an adapter is enough.
@@ -122,9 +121,9 @@ async def test_no_cache_outlives_its_weights(kind, architecture):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("too_long", [SampleRequest([3] * 30, 1), SampleRequest([3] * 18, 9)], ids=["prompt", "reply"])
-@pytest.mark.parametrize("kind", ["tree", "paged"])
-async def test_a_request_that_the_cache_cannot_hold_fails_alone(kind, too_long):
-    model, stock = cached_pair("llama")
+@pytest.mark.parametrize(("kind", "architecture"), ONE_MODEL_EACH)
+async def test_a_request_that_the_cache_cannot_hold_fails_alone(kind, architecture, too_long):
+    model, stock = cached_pair(architecture)
     sampler = LocalSampler(make_decoder(kind, model, capacity=20), model.worker)
     request = SampleRequest([4, 5], 12)
 

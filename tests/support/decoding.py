@@ -4,6 +4,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from rollyard.engine.model import paged_attention
+from rollyard.engine.sampling.padded_decoder import PaddedDecoder
 from rollyard.engine.sampling.paged_decoder import PagedDecoder
 from rollyard.engine.sampling.sequences import SequenceState
 
@@ -51,6 +52,11 @@ def unfused_flex_attention(query, keys, values, *, block_mask, **options):
         compute_q_blocks=False,
     )
     return flex.flex_attention(query, keys, values, block_mask=mask, **options)
+
+
+def padded_decoder(model, *, capacity, **options):
+    """A `PaddedDecoder` with the memory for one row of `capacity` tokens."""
+    return PaddedDecoder(model, max_bytes=model.cache_support.row_bytes(capacity), **options)
 
 
 def paged_decoder(model, **options):
