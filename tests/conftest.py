@@ -112,10 +112,18 @@ def serve():
     """Starts a JSON server on loopback, from a function of the request to a status and a body."""
     servers = []
 
-    def serve(answer):
+    def serve(answer, *, allow_get=False):
         class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                if allow_get:
+                    self.respond({})
+                else:
+                    self.send_error(501)
+
             def do_POST(self):
-                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                self.respond(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+
+            def respond(self, request):
                 status, body = answer(request | {"path": self.path, "key": self.headers["Authorization"]})
                 with suppress(ConnectionError):  # the client has given up
                     self.send_response(status)

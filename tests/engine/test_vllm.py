@@ -17,7 +17,7 @@ def train(cli, serve, tmp_path, tiny_model):
     def train(fault=None, *flags):
         vllm = FakeVllm(tiny_model, fault)
         folder = folders.letters(tmp_path / "letters", tiny_model)
-        sampling = "--sampling.url", serve(vllm), "--sampling.temperature", 0.7
+        sampling = "--sampling.url", serve(vllm, allow_get=True), "--sampling.temperature", 0.7
         _, out, _ = cli("train", folder, *sampling, "--max-steps", 3, *flags, "-o", "json")
         return vllm, json.loads(out)
 

@@ -1,26 +1,48 @@
-"""A fake server with vLLM's API, over a stock transformers model with peft adapters.
+"""A stand-in for a vLLM server, over a stock transformers model with peft adapters.
 
-Like vLLM, it takes sampling defaults from its own settings, and reports log-probabilities from before the temperature
-unless told otherwise. `fault` makes it misbehave.
+`tests/engine/test_vllm_contract.py` holds it and a real vLLM to the same tests. Like vLLM, it takes sampling defaults
+from its own settings, and stops at the model's end-of-sequence tokens as well as at the request's.
 """
 
+import json
 import threading
+from pathlib import Path
 
 import peft
 import torch
 import transformers
+from safetensors import safe_open
 
 DEFAULT_MAX_TOKENS = 16
 DEFAULT_TOP_K = 2
+MIN_TEMPERATURE = 0.01
+MAX_TEMPERATURE = 2
 
 
 class FakeVllm:
-    """A request handler for the `serve` fixture. Each route is the method of its name."""
+    """A request handler for the `serve` fixture. Each route is the method of its name.
 
-    def __init__(self, model, fault=None):
+    `fault` makes it misbehave. The other options are vLLM's own, and `max_new_tokens` is its cap on a reply, from
+    `--override-generation-config`.
+    """
+
+    def __init__(
+        self,
+        model,
+        fault=None,
+        *,
+        max_model_len=None,
+        max_lora_rank=16,
+        max_new_tokens=None,
+        enable_mixed_moe_lora_format=False,
+    ):
         self.model = model
         self.fault = fault
         self.base = transformers.AutoModelForCausalLM.from_pretrained(model)
+        self.max_model_len = max_model_len or self.base.config.max_position_embeddings
+        self.max_lora_rank = max_lora_rank
+        self.max_new_tokens = max_new_tokens or self.max_model_len
+        self.enable_mixed_moe_lora_format = enable_mixed_moe_lora_format
         self.adapters = {}
         self.events = []
         """Each ("load" or "unload", adapter name), in order."""
@@ -30,14 +52,27 @@ class FakeVllm:
         with self._lock:
             return getattr(self, request["path"].removeprefix("/v1/"))(request)
 
+    def models(self, _request):
+        base = {"id": self.model, "root": self.model, "parent": None, "max_model_len": self.max_model_len}
+        adapters = [{"id": name, "parent": self.model, "max_model_len": None} for name in self.adapters]
+        return 200, {"object": "list", "data": [base, *adapters]}
+
     def load_lora_adapter(self, request):
         name = request["lora_name"]
+        folder = Path(request["lora_path"])
         if self.fault == "no runtime updates":
             return 404, {"detail": "Not Found"}
         if name in self.adapters:
             return error_response(400, f"The lora adapter '{name}' has already been loaded.")
+        if not folder.is_dir():
+            return error_response(404, f"No adapter found for {folder}")
+        rank = json.loads((folder / "adapter_config.json").read_text())["r"]
+        if rank > self.max_lora_rank:
+            return error_response(500, f"The rank {rank} is above max_lora_rank.")
+        if has_fused_experts(folder) and not (self.enable_mixed_moe_lora_format and request.get("is_3d_lora_weight")):
+            return error_response(500, "The adapter has fused 3D MoE weights.")
         base = transformers.AutoModelForCausalLM.from_pretrained(self.model)
-        self.adapters[name] = peft.PeftModel.from_pretrained(base, request["lora_path"])
+        self.adapters[name] = peft.PeftModel.from_pretrained(base, folder)
         self.events.append(("load", name))
         return 200, f"Success: LoRA adapter '{name}' added successfully.".encode()
 
@@ -52,42 +87,59 @@ class FakeVllm:
         if self.fault == "restarts" and len(self.events) == 3:
             self.adapters.clear()
         name = request["model"]
-        if name not in self.adapters:
+        if name != self.model and name not in self.adapters:
             return error_response(404, f"The model `{name}` does not exist.")
-        model = self.base if self.fault in ("base", "says base") else self.adapters[name]
-        tokens, logprobs = self._generate(model, request)
-        choice = {
-            "index": 0,
-            "text": "",
-            "finish_reason": "stop" if tokens[-1] in request["stop_token_ids"] else "length",
-        }
+        if len(request["prompt"]) >= self.max_model_len:
+            return error_response(400, f"The prompt leaves no room in a context of {self.max_model_len} tokens.")
+        if request.get("temperature", 1) > MAX_TEMPERATURE:
+            return error_response(400, f"temperature must be at most {MAX_TEMPERATURE}.")
+
+        is_base = name == self.model or self.fault in ("base", "says base")
+        stop = self._stop_tokens(request)
+        tokens, logprobs = self._generate(self.base if is_base else self.adapters[name], request, stop)
+        choice = {"index": 0, "text": "", "finish_reason": "stop" if tokens[-1] in stop else "length"}
         gives_logprobs = request.get("logprobs") is not None and self.fault != "no logprobs"
         choice["logprobs"] = {"token_logprobs": logprobs} if gives_logprobs else None
         if request.get("return_token_ids"):
             choice |= {"token_ids": tokens, "prompt_token_ids": request["prompt"]}
         return 200, {
             "object": "text_completion",
-            "model": "base" if self.fault == "says base" else name,
+            "model": self.model if self.fault == "says base" else name,
             "choices": [choice],
         }
 
+    def _stop_tokens(self, request):
+        eos = self.base.generation_config.eos_token_id
+        return {*request.get("stop_token_ids", []), *(eos if isinstance(eos, list) else [eos])}
+
     @torch.no_grad()
-    def _generate(self, model, request):
-        generator = torch.Generator().manual_seed(request["seed"])
+    def _generate(self, model, request, stop):
+        prompt = request["prompt"]
+        room = self.max_model_len - len(prompt)
+        max_tokens = min(request.get("max_tokens", DEFAULT_MAX_TOKENS), self.max_new_tokens, room)
+        temperature = max(request.get("temperature", 1), MIN_TEMPERATURE)
+        generator = torch.Generator().manual_seed(request.get("seed", 0))
         tokens = []
         logprobs = []
-        while len(tokens) < request.get("max_tokens", DEFAULT_MAX_TOKENS):
-            raw_logits = model(input_ids=torch.tensor([request["prompt"] + tokens])).logits[0, -1]
-            logits = raw_logits / request["temperature"]
+        while len(tokens) < max_tokens:
+            raw_logits = model(input_ids=torch.tensor([prompt + tokens])).logits[0, -1]
+            logits = raw_logits / temperature
             if top_k := request.get("top_k", DEFAULT_TOP_K):
                 logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
             token = int(torch.multinomial(logits.softmax(-1), 1, generator=generator))
             reported_logits = raw_logits if self.fault == "raw" else logits
             tokens.append(token)
             logprobs.append(float(reported_logits.log_softmax(-1)[token]))
-            if token in request["stop_token_ids"]:
+            if token in stop:
                 break
         return tokens, logprobs
+
+
+def has_fused_experts(folder):
+    """Whether an adapter has one pair of matrices for all of a layer's experts."""
+    with safe_open(folder / "adapter_model.safetensors", "pt") as weights:
+        names = weights.keys()
+    return any(name.endswith(".experts.lora_A.weight") for name in names)
 
 
 def error_response(status, message):

@@ -127,6 +127,7 @@ async def _local_components(
     if settings.sampling.url:
         # A vLLM server has its own copy of the model, so new weights must be published to it.
         vllm = assembly.vllm_sampler(settings, stack, is_publisher=True)
+        loaded = loaded._replace(tokenizer_info=await assembly.limited_to_vllm(loaded.tokenizer_info, vllm))
         learner = assembly.local_learner(loaded, settings)
         components = components_with(vllm, learner)
         return replace(components, publish=publisher(learner, vllm_sender(vllm, folder, settings, stack)))

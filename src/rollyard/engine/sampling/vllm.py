@@ -1,9 +1,9 @@
-"""Sampling from a vLLM server. Written against the source of vLLM 0.35."""
+"""Sampling from a vLLM server. `tests/engine/test_vllm_contract.py` holds what this relies on."""
 
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from rollyard.base.http_client import ErrorInBody, JsonClient, RequestRejected
 from rollyard.chat.completions import finished_choice
 from rollyard.errors import RollyardError, Unavailable
 from rollyard.records import Sample, SampleRequest
+from rollyard.store.adapters import read_layout
 
 _REQUIRED_FLAGS = (
     "start vLLM with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a --max-lora-rank of lora_rank or more"
 )
+_FUSED_EXPERTS_FLAG = "--enable-mixed-moe-lora-format"
 _MAX_CONCURRENT_REQUESTS = 512
 _UNLOAD_TIMEOUT_SECONDS = 5
 
@@ -31,6 +33,15 @@ class VllmAdapter:
 
     path: str
     version: int
+    has_fused_experts: bool = False
+    """Whether it adapts a mixture's experts as stacked matrices. vLLM must be told: it does not look."""
+
+    @classmethod
+    def read(cls, folder: Path, version: int) -> "VllmAdapter":
+        """The adapter that is saved in a folder."""
+        layout = read_layout(folder)
+        has_fused_experts = layout is not None and "target_parameters" in layout.adapter_layers
+        return cls(str(folder), version, has_fused_experts)
 
     @property
     def name(self) -> str:
@@ -46,22 +57,44 @@ class VllmSampler:
         self._load_lock = anyio.Lock()
         self.adapter = VllmAdapter("", 0)
 
-    async def sample(self, request: SampleRequest) -> Sample:
-        """Sample from the current adapter.
-
-        A server failure that outlasts the retries stops the run: dropping the failed episodes would bias the batch
-        against long replies.
-        """
+    async def context_length(self) -> int | None:
+        """The server's `--max-model-len`, or None if it lists no length, as behind some proxies."""
         try:
-            try:
-                return await self._sample(request, self.adapter)
-            except RequestRejected as rejection:
-                if rejection.status != 404:
-                    raise
-            await self._load(self.adapter)  # the adapter has just been replaced, or the server has restarted
-            return await self._sample(request, self.adapter)
+            listing = await self._server.get("models")
+        except RequestRejected as rejection:
+            if rejection.status in (404, 405):
+                return None
+            raise RollyardError(f"sampling.url: {rejection}") from None
         except Unavailable as error:
             raise RollyardError(f"sampling.url: {error}") from None
+        try:
+            lengths = [model.get("max_model_len") for model in listing["data"]]  # an adapter's entry has none
+        except (AttributeError, LookupError, TypeError):
+            raise RollyardError(f"sampling.url: the answer is not a list of models: {listing!r:.200}") from None
+        return min((length for length in lengths if type(length) is int), default=None)
+
+    async def sample(self, request: SampleRequest) -> Sample:
+        """Sample from the current adapter, until one of the request's stop tokens or its `max_tokens`.
+
+        The server may end a reply sooner, at a cap or a stop token of its own. Such a reply is continued, or the policy
+        would be scored for a cut that it did not cause.
+        """
+        tokens: list[int] = []
+        logprobs: list[float] = []
+        versions: list[int] = []
+        while True:
+            rest = replace(
+                request,
+                prompt=[*request.prompt, *tokens],
+                max_tokens=request.max_tokens - len(tokens),
+                seed=request.seed ^ len(tokens),
+            )
+            part = await self._sample_current_adapter(rest)
+            tokens += part.tokens
+            logprobs += part.logprobs
+            versions += part.versions
+            if tokens[-1] in request.stop or len(tokens) >= request.max_tokens:
+                return Sample(tokens, logprobs, versions)
 
     async def publish(
         self, adapter: VllmAdapter, announce: Callable[[VllmAdapter], Awaitable[None]] | None = None
@@ -79,6 +112,23 @@ class VllmSampler:
             if unload:
                 await self._unload(self.adapter)
         await self._server.aclose()
+
+    async def _sample_current_adapter(self, request: SampleRequest) -> Sample:
+        """One completion, with the adapter loaded again if the server has lost it.
+
+        A server failure that outlasts the retries stops the run: dropping the failed episodes would bias the batch
+        against long replies.
+        """
+        try:
+            try:
+                return await self._sample(request, self.adapter)
+            except RequestRejected as rejection:
+                if rejection.status != 404:
+                    raise
+            await self._load(self.adapter)  # the adapter has just been replaced, or the server has restarted
+            return await self._sample(request, self.adapter)
+        except Unavailable as error:
+            raise RollyardError(f"sampling.url: {error}") from None
 
     async def _sample(self, request: SampleRequest, adapter: VllmAdapter) -> Sample:
         body = {
@@ -126,14 +176,17 @@ class VllmSampler:
         return Sample(tokens, logprobs, [adapter.version] * len(tokens))
 
     async def _load(self, adapter: VllmAdapter) -> None:
+        body = {"lora_name": adapter.name, "lora_path": adapter.path, "is_3d_lora_weight": adapter.has_fused_experts}
         try:
             async with self._load_lock:
-                body = {"lora_name": adapter.name, "lora_path": adapter.path}
                 await self._server.post("load_lora_adapter", body, is_json=False)
         except Unavailable as error:
-            if "already been loaded" not in str(error):
-                remedy = f"{_REQUIRED_FLAGS}, where it can read {Path(adapter.path).parent}"
-                raise RollyardError(f"sampling.url: the adapter was not loaded ({error}); {remedy}") from None
+            if "already been loaded" in str(error):
+                return
+            remedy = f"{_REQUIRED_FLAGS}, where it can read {Path(adapter.path).parent}"
+            if adapter.has_fused_experts:
+                remedy += f". An adapter of a mixture's experts also needs {_FUSED_EXPERTS_FLAG}"
+            raise RollyardError(f"sampling.url: the adapter was not loaded ({error}); {remedy}") from None
 
     async def _unload(self, adapter: VllmAdapter) -> None:
         if adapter.path:

@@ -125,6 +125,8 @@ async def open_worker(
     tokenizer_info = await assembly.read_tokenizer_info(fetched_model or settings.model, start)
     latest = _LatestWeights(PublishedWeights())
     vllm = None if sampler_actors else assembly.vllm_sampler(settings, stack, is_publisher=False)
+    if vllm:
+        tokenizer_info = await assembly.limited_to_vllm(tokenizer_info, vllm)
     samplers = [vllm] if vllm else [_SamplerProxy(actor, latest) for actor in sampler_actors]
     policy = assembly.token_policy(tokenizer_info, samplers[0], settings)
     runners = [

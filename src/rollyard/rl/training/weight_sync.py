@@ -56,7 +56,7 @@ def vllm_sender(
         adapter_path = adapters_folder / f"{folder.id}-{version}-{secrets.token_hex(3)}"
         kept.append(adapter_path)
         shutil.copytree(exported, adapter_path)
-        await sampler.publish(VllmAdapter(str(adapter_path), version), announce)
+        await sampler.publish(VllmAdapter.read(adapter_path, version), announce)
         if len(kept) > max_kept:
             shutil.rmtree(kept.popleft())
 
