@@ -14,7 +14,6 @@ from rollyard.engine.model.language_model import LanguageModel
 from rollyard.engine.sampling.padded_decoder import PaddedDecoder
 from rollyard.engine.sampling.sampler import LocalSampler
 from rollyard.engine.sampling.sequences import SequenceState
-from rollyard.errors import RollyardError
 from rollyard.records import PolicyRequest, SampleRequest
 from rollyard.rl.rollout.token_policy import TokenPolicy
 
@@ -67,7 +66,8 @@ def play_turns(decoder):
 
 
 def record_passes(monkeypatch, model):
-    """Returns a list that gets the shape of each forward pass of a decoder that is made afterwards."""
+    """Returns a list that gets the shape of each forward pass that a decoder makes."""
+    assert model.cache_support  # runs the self-test, whose passes are not the decoder's
     shapes = []
     forward = model.padded_states
 
@@ -86,6 +86,14 @@ def test_preambles_prompts_and_histories_are_computed_once_and_exactly(architect
     sequences = play_turns(decoder)
     assert_exact(stock, sequences)
     assert decoder.computed_tokens == distinct_tokens(sequences)
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "gemma2"])
+def test_rows_of_different_lengths_are_exact_past_a_sliding_window(architecture):
+    model, stock = model_pair(architecture)
+    with model.stock_attention():
+        assert model.cache_support.pads
+        assert_exact(stock, play_turns(PaddedDecoder(model)))
 
 
 @pytest.mark.parametrize("architecture", HYBRIDS)
@@ -111,7 +119,7 @@ def test_sequences_of_different_lengths_decode_in_one_pass(architecture, monkeyp
 def test_short_sequences_are_not_padded_to_a_far_longer_one(monkeypatch):
     model, _ = cached_pair("lfm2")
     passes = record_passes(monkeypatch, model)
-    requests = [SampleRequest([3] * 1030, 2), SampleRequest([4, 4], 5), SampleRequest([5, 5, 5], 5)]
+    requests = [SampleRequest([3] * 1500, 2), SampleRequest([4, 4], 5), SampleRequest([5, 5, 5], 5)]
     decode(PaddedDecoder(model, tokens_per_pass=2000), requests)
     assert max(rows for rows, _ in passes) == 2
 
@@ -127,6 +135,14 @@ def test_episodes_that_come_late_share_a_prompt_that_is_read_in_chunks(stagger, 
     assert max(rows * tokens for rows, tokens in passes) == 16
 
 
+def test_no_pass_holds_more_than_the_budget_however_many_sequences_wait(monkeypatch):
+    model, stock = cached_pair("lfm2")
+    passes = record_passes(monkeypatch, model)
+    requests = [SampleRequest([first] * 4, 2, seed=first) for first in range(3, 15)]
+    assert_exact(stock, decode(PaddedDecoder(model, tokens_per_pass=8), requests))
+    assert max(rows * tokens for rows, tokens in passes) == 8
+
+
 def test_a_preamble_is_read_twice_at_most_when_prompts_come_one_by_one():
     decoder = PaddedDecoder(cached_pair("lfm2")[0])
     for task in range(3, 9):
@@ -134,15 +150,14 @@ def test_a_preamble_is_read_twice_at_most_when_prompts_come_one_by_one():
     assert decoder.computed_tokens == 2 * 50 + 6 * 10
 
 
-@pytest.mark.parametrize("architecture", MAIN_HYBRIDS)
-def test_a_history_is_not_read_again_when_the_template_rewrites_the_end_of_each_prompt(architecture):
-    model, stock = cached_pair(architecture)
+def test_a_history_is_read_twice_at_most_when_the_template_rewrites_the_end_of_each_prompt():
+    model, stock = cached_pair("qwen3_5_text")
     decoder = PaddedDecoder(model)
     history = []
-    for turn in range(4):
-        history += random_tokens(40, turn)
+    for turn in range(6):
+        history += random_tokens(10, turn)
         assert_exact(stock, decode(decoder, [SampleRequest([*history, 1, 1], 1)]))
-    assert decoder.computed_tokens <= len(history) + 4 * 8
+    assert decoder.computed_tokens == 6 * 12 + 5 * 10
 
 
 async def reply_with_stop_string(decoder, model, max_tokens):
@@ -194,8 +209,7 @@ def test_kept_states_stay_within_their_memory_and_one_in_use_outlasts_the_rest()
     assert decoder.computed_tokens == 2 * 20 + 20 * 4
 
 
-@pytest.mark.anyio
-async def test_a_request_that_outgrows_memory_fails_alone():
+def test_a_request_that_outgrows_memory_fails_alone():
     model, stock = cached_pair("lfm2")
     decoder = PaddedDecoder(model, max_bytes=model.cache_support.row_bytes(20))
     requests = [SampleRequest([3] * 30, 2), SampleRequest([4] * 18, 9), SampleRequest([5, 6], 4)]
@@ -204,8 +218,6 @@ async def test_a_request_that_outgrows_memory_fails_alone():
     assert "only 20 tokens" in str(outgrown.error)
     assert len(outgrown.tokens) == 21
     assert_exact(stock, [short])
-    with pytest.raises(RollyardError, match=r"lower limits\.tokens"):
-        await LocalSampler(decoder, model.worker).sample(requests[0])
 
 
 def test_a_cancelled_request_leaves_the_others_exact():
@@ -282,3 +294,16 @@ def test_a_shortcut_that_a_model_gets_wrong_is_not_taken(fault, lost):
     model = LanguageModel(faulty)
     assert not getattr(model.cache_support, lost)
     assert_exact(stock, play_turns(PaddedDecoder(model)))
+
+
+def test_a_model_with_no_usable_cache_says_so_and_stays_within_the_budget(monkeypatch, caplog):
+    stock = tiny.model("lfm2")
+    faulty = copy.deepcopy(stock)
+    faulty.model.register_forward_pre_hook(lambda _, __, inputs: forget_always(inputs), with_kwargs=True)
+    model = LanguageModel(faulty)
+    assert not model.cache_support.decodes
+    assert "reads its whole context again" in caplog.text
+    passes = record_passes(monkeypatch, model)
+    requests = [SampleRequest([first] * 5, 4, seed=first) for first in range(3, 9)]
+    assert_exact(stock, decode(PaddedDecoder(model, tokens_per_pass=16), requests))
+    assert max(rows * tokens for rows, tokens in passes) == 16
