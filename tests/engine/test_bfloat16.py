@@ -28,9 +28,9 @@ from rollyard.rl.training.logprob_check import describe_excess
 )
 def test_logits_are_not_rounded_to_bfloat16(monkeypatch, architecture, finish, weights):
     monkeypatch.setattr(float32_head, "_WEIGHTS_PER_CHUNK", 32 * 5)
-    stock = tiny.model(architecture).to(weights)
+    stock = tiny.model(architecture).bfloat16().to(weights)
     model = LanguageModel(stock, autocast=torch.bfloat16 if weights == torch.float32 else None)
-    states = (4 * torch.randn(6, 32)).to(weights)
+    states = (4 * torch.randn(6, 32)).bfloat16().to(weights)
     expected = finish(states.double() @ stock.lm_head.weight.double().T).float()
     torch.testing.assert_close(model.logits(states), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(model.frozen_copy().logits(states), expected, atol=1e-4, rtol=0)

@@ -7,7 +7,9 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import anyio
 import checkpoints
+import httpx
 import peft
 import pytest
 import tiny
@@ -22,12 +24,14 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
 from rollyard import Client
+from rollyard.base import http_server
 from rollyard.config import Settings
 from rollyard.engine.learning.interface import TokenSequence
 from rollyard.engine.learning.packed_batch import PackedBatch
 from rollyard.engine.model import loading, lora
 from rollyard.engine.model.lora import LoraShape, add_adapter
 from rollyard.errors import InputError
+from rollyard.jobs.serve import serve
 
 ATTENTION = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"}
 DENSE = ATTENTION | {"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"}
@@ -128,6 +132,20 @@ def test_the_text_models_linear_layers_and_experts_get_the_stated_rank(model_typ
     assert set(ranks.values()) == {2}
 
 
+def test_the_experts_adapter_is_saved_in_the_layout_that_vllm_reads():
+    """There, `experts.base_layer` is the gate and up projection, and A is (experts * rank, inputs) in any model."""
+    for model_type, width in (("qwen3_moe", 24), ("gpt_oss", 48)):
+        adapter = add_adapter(checkpoints.build(model_type), LoraShape(2))
+        weights = peft.get_peft_model_state_dict(adapter, save_embedding_layers=False)
+        shapes = {name.split("experts.")[1]: weight.shape for name, weight in weights.items() if "experts" in name}
+        assert shapes == {
+            "base_layer.lora_A.weight": (8, 32),
+            "base_layer.lora_B.weight": (2 * width, 8),
+            "lora_A.weight": (8, width),
+            "lora_B.weight": (32, 8),
+        }
+
+
 @pytest.mark.parametrize(("model_type", "target"), [("gemma3", "fc1"), ("qwen3_moe", "gate"), ("llama4", "router")])
 def test_a_target_in_a_tower_or_a_router_is_refused(model_type, target):
     with pytest.raises(InputError, match=f'no linear layer "{target}" that can have an adapter'):
@@ -191,9 +209,29 @@ def test_a_quantized_model_is_dequantized_to_be_trained(tmp_path, monkeypatch, m
     assert_close(plain_logprobs(plain(tmp_path / "saved")), plain_logprobs(stock))
 
 
+async def served_reply(folder, messages):
+    """The greedy reply of `rollyard serve`, run in this process."""
+    listener, url = http_server.listen("127.0.0.1", 0)
+    is_ready = anyio.Event()
+    async with anyio.create_task_group() as tasks, httpx.AsyncClient() as http:
+        tasks.start_soon(serve, Settings(model=str(folder)), "m", None, [], listener, is_ready.set)
+        await is_ready.wait()
+        request = {"model": "m", "messages": messages, "max_tokens": 6, "temperature": 0}
+        response = await http.post(f"{url}/v1/chat/completions", json=request, timeout=60)
+        tasks.cancel_scope.cancel()
+    return response.json()["choices"][0]["message"]["content"]
+
+
+def plain_reply(stock, messages):
+    tokenizer = tiny.tokenizer()
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").input_ids
+    generated = stock.generate(input_ids=prompt, max_new_tokens=6, do_sample=False, eos_token_id=tokenizer.eos_token_id)
+    return tokenizer.decode(generated[0, prompt.shape[1] :], skip_special_tokens=True)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("model_type", "rank"), [("mistral3", 0), ("qwen3_vl", 2), ("qwen2_moe", 2)])
-def test_a_run_resumes_and_its_export_is_of_the_original_class(published, tmp_path, model_type, rank):
+@pytest.mark.parametrize(("model_type", "rank"), [("mistral3", 0), ("qwen3_vl", 2), ("idefics3", 2), ("qwen2_moe", 2)])
+def test_a_run_resumes_is_served_and_exports_a_model_of_the_original_class(published, tmp_path, model_type, rank):
     base = shutil.copytree(published(model_type), tmp_path / "base")
     (base / "preprocessor_config.json").write_text('{"do_resize": false}')
     client = Client()
@@ -203,9 +241,13 @@ def test_a_run_resumes_and_its_export_is_of_the_original_class(published, tmp_pa
 
     exported = plain(client.export(run.id, tmp_path / "export", merge=True))
     assert type(exported) is type(plain(base))
-    assert_close(plain_logprobs(exported), plain_logprobs(plain(base, run.weights) if rank else plain(run.weights)))
+    trained = plain(base, run.weights) if rank else plain(run.weights)
+    assert_close(plain_logprobs(exported), plain_logprobs(trained))
     assert not torch.allclose(plain_logprobs(exported), plain_logprobs(plain(base)), atol=1e-2)
     assert (tmp_path / "export" / "preprocessor_config.json").exists() == (model_type in checkpoints.MULTIMODAL)
+
+    messages = [{"role": "user", "content": "Task 0."}]
+    assert anyio.run(served_reply, run.weights, messages) == plain_reply(trained, messages).strip()
 
 
 def as_the_first_release(patch):
