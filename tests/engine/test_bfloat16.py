@@ -55,6 +55,24 @@ def test_full_fine_tuning_caches_keys_and_values_in_bfloat16():
     assert in_float32 - mixed >= 2 * keys_and_values
 
 
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "lfm2"])
+@torch.no_grad()
+def test_full_fine_tuning_of_a_hybrid_model_caches_keys_in_bfloat16(architecture):
+    stock = tiny.model(architecture)
+    ids = torch.tensor([[3, 4, 5, 6]])
+    with torch.autocast("cpu", torch.bfloat16):
+        cache = stock.model(input_ids=ids[:, :3], use_cache=True).cache
+        expected = stock.model(input_ids=ids[:, 3:], cache=cache, use_cache=True)[0]
+
+    model = LanguageModel(stock, autocast=torch.bfloat16)
+    cache = None
+    for part in ids.split(3, 1):
+        states, cache = model.padded_states(part, cache=cache, use_cache=True)
+        assert cache.layers[1].keys.dtype == torch.bfloat16
+    torch.testing.assert_close(states, expected)
+    assert model.cache_support.decodes
+
+
 @pytest.mark.parametrize(
     ("gaps", "is_float32", "is_too_large"),
     [

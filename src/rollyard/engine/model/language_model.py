@@ -17,6 +17,7 @@ from rollyard.base.concurrency import WorkerThread
 from rollyard.engine.cpu.fused_layer import FusedLayer, can_fuse
 from rollyard.engine.cpu.linear import Projection, can_accelerate
 from rollyard.engine.model.attention import IMPLEMENTATION, AttentionMetadata, KVCache, PassAttention
+from rollyard.engine.model.autocast_cache import cast_stored_keys, casting_new_keys
 from rollyard.engine.model.cache_check import check_cache
 from rollyard.engine.model.lora import LoraShape, add_adapter, load_adapter
 from rollyard.engine.model.parts import backbone_and_head, text_model_of
@@ -100,8 +101,10 @@ class LanguageModel:
 
     def padded_states(self, ids: Tensor, *, use_cache: bool = False, **inputs: Any) -> tuple[Tensor, Any]:
         """The hidden states (rows, tokens, width) by the model's stock attention, and the model's own kind of cache."""
-        with self._autocasting():
+        with self._autocasting(), casting_new_keys(inputs.get("cache") if self._autocast else None):
             output = self.backbone(input_ids=ids, use_cache=use_cache, **inputs)
+        if self._autocast:
+            cast_stored_keys(output.get("cache"))
         return output[0], output.get("cache")
 
     @cached_property
