@@ -3,6 +3,7 @@
 import copy
 from random import Random
 
+import checkpoints
 import pytest
 import tiny
 import torch
@@ -86,6 +87,16 @@ def test_preambles_prompts_and_histories_are_computed_once_and_exactly(architect
     sequences = play_turns(decoder)
     assert_exact(stock, sequences)
     assert decoder.computed_tokens == distinct_tokens(sequences)
+
+
+def test_qwen3_5_shares_as_it_is_published_with_a_vision_tower():
+    stock = checkpoints.build("qwen3_5").eval()
+    model = LanguageModel(copy.deepcopy(stock))
+    decoder = PaddedDecoder(model)
+    sequences = play_turns(decoder)
+    assert_exact(stock, sequences)
+    assert decoder.computed_tokens == distinct_tokens(sequences)
+    assert model.cache_support.pads
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "gemma2"])

@@ -145,7 +145,7 @@ class PaddedDecoder:
             if row.length < len(sequence.tokens)
         }
         distinct = list(dict.fromkeys(steps.values()))
-        extended = {}
+        extended: dict[tuple[Row, int], Row] = {}
         for indexes in self._batches(row.length for row, _ in distinct):
             batch = [distinct[index] for index in indexes]
             size = len(batch) if self._support.decodes else self._rows_per_pass(batch[0][0].length + 1)
