@@ -265,7 +265,7 @@ class Settings(RolloutSettings):
     lora_alpha: Annotated[int | float, Field(gt=0)] = 32
     """LoRA's alpha. The adapter's output is scaled by lora_alpha / lora_rank."""
     lora_targets: StringList = []
-    """LoRA's target modules, by the ends of their names, such as q_proj. Default: every linear layer but the LM head."""
+    """LoRA's target modules, by the ends of their names, such as q_proj. Default: the text model's linear layers and experts, but no router and not the LM head."""
     loss: str = "importance_sampling"
     """The policy-gradient loss: importance_sampling, ppo (the clipped loss of PPO and GRPO), cispo, gspo, or your own, as file.py:function."""
     advantage: str = "centered"
