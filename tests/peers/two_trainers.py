@@ -97,7 +97,8 @@ async def compare(stack, coordinator, **overrides):
 
     def place_ranks():
         return [
-            place(stack, f"trainer {rank}", open_trainer_rank, settings, coordinator, rank) for rank in range(RANKS)
+            place(stack, f"trainer {rank}", open_trainer_rank, settings, None, coordinator, rank)
+            for rank in range(RANKS)
         ]
 
     distributed = RayLearner(place_ranks)
