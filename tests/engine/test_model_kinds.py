@@ -26,6 +26,7 @@ from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from rollyard import Client
 from rollyard.base import http_server
 from rollyard.config import Settings
+from rollyard.control import models
 from rollyard.engine.learning.interface import TokenSequence
 from rollyard.engine.learning.packed_batch import PackedBatch
 from rollyard.engine.model import loading, lora
@@ -205,6 +206,7 @@ def test_a_quantized_model_is_dequantized_to_be_trained(tmp_path, monkeypatch, m
         monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
     model, _ = loading.load(Settings(model=str(tmp_path), lora_rank=0, device="cpu"), trainable=True)
     assert_close(logprobs(model), plain_logprobs(stock))
+    assert models._count_parameters(tmp_path) == stock.num_parameters()
     model.save(tmp_path / "saved")
     assert_close(plain_logprobs(plain(tmp_path / "saved")), plain_logprobs(stock))
 

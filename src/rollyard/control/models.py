@@ -115,11 +115,22 @@ def _is_chat_model(folder: Path) -> bool:
 
 
 def _count_parameters(folder: Path) -> int:
+    """The number of a model's parameters once it is loaded."""
     from safetensors import SafetensorError, safe_open
 
     total = 0
     with suppress(SafetensorError, OSError):
         for file in folder.glob("*.safetensors"):
+            if file.name.startswith("consolidated"):  # Mistral's second copy of the weights
+                continue
             with safe_open(file, "numpy") as tensors:
-                total += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+                for name in tensors.keys():  # noqa: SIM118
+                    total += _parameters_per_value(name) * math.prod(tensors.get_slice(name).get_shape())
     return total
+
+
+def _parameters_per_value(name: str) -> int:
+    """MXFP4 packs two parameters in each byte of its blocks. A quantized format's scales are not parameters."""
+    if name.endswith("_proj_blocks"):
+        return 2
+    return 0 if name.endswith(("_proj_scales", "_scale_inv")) else 1
