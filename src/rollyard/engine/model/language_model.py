@@ -16,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rollyard.base.concurrency import WorkerThread
 from rollyard.engine.cpu.fused_layer import FusedLayer, can_fuse
 from rollyard.engine.cpu.linear import Projection, can_accelerate
+from rollyard.engine.cpu.threads import ThreadLimiter
 from rollyard.engine.model.attention import IMPLEMENTATION, AttentionMetadata, KVCache, PassAttention
 from rollyard.engine.model.autocast_cache import cast_stored_keys, casting_new_keys
 from rollyard.engine.model.cache_check import check_cache
@@ -65,6 +66,7 @@ class LanguageModel:
         self.version = 0
         """The policy version, which samplers record for the tokens that they sample from these weights."""
         self._autocast = autocast
+        self._threads = ThreadLimiter(torch.get_num_threads() if self.device.type == "cpu" else 1)
         self._cache_droppers: list[Callable[[], None]] = []
         self.backbone, self._head = backbone_and_head(hf_model, is_float32=self.is_float32)
         self._text_model = text_model_of(hf_model)
@@ -88,7 +90,7 @@ class LanguageModel:
     def tree_states(self, tokens: Sequence[int] | Tensor, metadata: PassAttention) -> Tensor:
         """The hidden states (tokens, width) of a tree's new nodes."""
         ids = torch.as_tensor(tokens, device=self.device)[None]
-        with self._autocasting():
+        with self._threads.measuring(), self._autocasting():
             states: Tensor = self.backbone(
                 input_ids=ids,
                 # Without this mask, transformers would take each jump in position for the start of a new sequence.

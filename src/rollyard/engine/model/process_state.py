@@ -21,11 +21,12 @@ class _ProcessState:
 
     @contextmanager
     def restored_on_exit(self) -> Iterator[None]:
-        """Hide progress bars during a job. Afterwards, restore them, torch's random generator and the allocator."""
+        """Hide progress bars during a job. Then restore them, the allocator, and torch's generator and threads."""
         with self._lock:
             if not self._jobs:
                 self._undo.enter_context(_without_progress_bars())
                 self._undo.callback(torch.set_rng_state, torch.get_rng_state())
+                self._undo.callback(torch.set_num_threads, torch.get_num_threads())
                 self._undo.callback(release_freed_memory)
             self._jobs += 1
         try:
