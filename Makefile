@@ -1,7 +1,8 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-long setup lint
+.PHONY: demo test test-fast test-long test-gpu setup lint
 
 demo: .venv/.base
 	$(BIN)/rollyard train examples/calculator
@@ -14,6 +15,11 @@ test-fast: setup
 
 test-long: setup
 	$(BIN)/pytest -m long
+
+test-gpu: setup
+	$(BIN)/pytest tests/engine --device $(DEVICE) -m "not real_model" --ignore tests/engine/test_whole_runs.py --numprocesses 4
+	$(BIN)/pytest tests/engine/test_whole_runs.py --device $(DEVICE)
+	$(BIN)/python benchmarks/gpu.py --device $(DEVICE) --output build/gpu-speed.md
 
 lint: setup
 	$(BIN)/ruff check

@@ -59,7 +59,7 @@ class ModelWithoutLayers:
 def milliseconds_per_pass(kind, context):
     model = ModelWithoutLayers()
     if kind == "paged":
-        decoder = PagedDecoder(model, capacity=CAPACITY, compiled=False)
+        decoder = PagedDecoder(model, capacity=CAPACITY)
     else:
         decoder = TreeDecoder(model, capacity=CAPACITY, tokens_per_pass=CAPACITY)
     rng = random.Random(0)

@@ -23,6 +23,10 @@ settings.load_profile("rollyard")
 LONGEST_FILES = {"test_examples.py", "test_ray.py"}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests of the engine put their models, such as cuda")
+
+
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that no worker is left running one alone at the end."""
     items.sort(key=lambda item: item.path.name not in LONGEST_FILES)

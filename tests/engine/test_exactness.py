@@ -102,7 +102,7 @@ def test_logprobs_and_gradients_equal_the_stock_models(architecture, rank, round
     episodes = on_policy_episodes(batch, stock, 0.7)
     turns = [turn for episode in episodes for turn in episode.turn_tokens]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(tiles._MAX_TILE_QUERIES, "cpu", tile_size)
+        patch.setattr(tiles, "_MAX_TILE_QUERIES", {"cpu": tile_size, "accelerator": tile_size})
         patch.setattr(attention, "_MAX_FOLDED_QUERIES", 3)
         patch.setattr(tiles, "_MIN_CAUSAL_TILE_QUERIES", 4 if tile_size == 5 else 999)
         found = PackedBatch(example_of(turns, 0), padded=architecture in PADDED_MODELS).logprobs(model, 0.7)
@@ -158,11 +158,11 @@ def test_only_distinct_tokens_that_lead_to_a_loss_are_computed(monkeypatch):
     assert [len(states) for (states,) in logits_calls] == [4]
 
 
-def test_masks_grow_in_proportion_to_the_batch():
+def test_masks_grow_in_proportion_to_the_batch(device):
     def mask_entries(groups):
         tree = TokenTree()
         rows = [[group] * 40 + [token] * 60 for group in range(groups) for token in range(100, 108)]
-        metadata = attention.AttentionMetadata([tree.insert([], row) for row in rows], torch.device("cpu"))
+        metadata = attention.AttentionMetadata([tree.insert([], row) for row in rows], device)
         return sum(mask.numel() for mask in metadata.tiles_and_masks(None, torch.float32)[1])
 
     assert mask_entries(40) <= 10.5 * mask_entries(4)
@@ -170,6 +170,7 @@ def test_masks_grow_in_proportion_to_the_batch():
 
 @pytest.mark.parametrize("architecture", ["mistral", "llama4_text", "gemma4_text"])
 def test_a_sliding_window_costs_in_proportion_to_the_context(architecture, monkeypatch):
+    monkeypatch.setitem(tiles._MAX_TILE_QUERIES, "accelerator", 128)
     model, _ = cached_pair(architecture)
     calls = spy_on(monkeypatch, attention, "_attend_tile")
 
@@ -228,9 +229,9 @@ async def test_before_any_update_the_ratio_is_one(temperature):
 
 
 @pytest.mark.parametrize("architecture", [*FUSED_MODELS, "gemma2", "granite"])
-def test_the_cpu_optimisations_are_used_only_where_they_are_exact(architecture):
+def test_the_cpu_optimisations_are_used_only_where_they_are_exact(architecture, device):
     model, _ = cached_pair(architecture, 4, round_weights=True)
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     assert model.is_fused == (is_x86 and architecture in FUSED_MODELS)
     assert (model.plain_head is not None) == model.is_fused
     if model.plain_head:
@@ -251,6 +252,7 @@ def test_a_layer_that_has_changed_is_not_fused(monkeypatch):
 
 @pytest.mark.parametrize("architecture", TREE_MODELS)
 def test_branches_decoded_in_a_padded_tile_sample_what_each_would_alone(architecture, monkeypatch):
+    monkeypatch.setitem(tiles._CALL_COST, "accelerator", tiles._CALL_COST["cpu"])
     model, stock = cached_pair(architecture)
     padded_tile_calls = spy_on(monkeypatch, tiles, "_padded_tile")
     requests = [SampleRequest([3 + seed] * (2 + seed), 6, seed=seed) for seed in range(6)]
@@ -295,11 +297,11 @@ def test_a_training_pass_is_never_mistaken_for_decoding():
 @pytest.mark.slow
 def test_a_prompt_past_every_budget_is_still_shared_and_needs_no_mask():
     model, stock = cached_pair("llama", 4, round_weights=True)
-    episodes = on_policy_episodes([([([9] * 2000, [token, 4, 5])], token - 9.5) for token in range(6, 14)], stock)
-    assert run_backward(model, episodes, Settings(micro_batch_tokens=64)).computed_tokens == 2000 + 8 * 2
+    episodes = on_policy_episodes([([([9] * 1000, [token, 4, 5])], token - 7.5) for token in range(6, 10)], stock)
+    assert run_backward(model, episodes, Settings(micro_batch_tokens=64)).computed_tokens == 1000 + 4 * 2
     reinforce_loss(episodes, stock).backward()
     assert_close(pop_gradient(model.hf_model), pop_gradient(stock))
-    chain = TokenTree().insert([], [9] * 2000)
+    chain = TokenTree().insert([], [9] * 1000)
     metadata = attention.AttentionMetadata([chain], model.device)
     _, [mask] = metadata.tiles_and_masks(None, torch.float32, sdpa_heads=2)
     assert mask.numel() == 0

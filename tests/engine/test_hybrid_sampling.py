@@ -89,9 +89,9 @@ def test_preambles_prompts_and_histories_are_computed_once_and_exactly(architect
     assert decoder.computed_tokens == distinct_tokens(sequences)
 
 
-def test_qwen3_5_shares_as_it_is_published_with_a_vision_tower():
+def test_qwen3_5_shares_as_it_is_published_with_a_vision_tower(device):
     stock = checkpoints.build("qwen3_5").eval()
-    model = LanguageModel(copy.deepcopy(stock))
+    model = LanguageModel(copy.deepcopy(stock).to(device))
     decoder = PaddedDecoder(model)
     sequences = play_turns(decoder)
     assert_exact(stock, sequences)
@@ -114,8 +114,8 @@ def test_only_mambas_scan_must_take_one_token_at_a_time(architecture):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_scan_that_ignores_its_state_is_found_even_where_rounding_hides_it(dtype):
-    model = LanguageModel(tiny.model("mamba", initializer_range=0.002).to(dtype))
+def test_a_scan_that_ignores_its_state_is_found_even_where_rounding_hides_it(dtype, device):
+    model = LanguageModel(tiny.model("mamba", initializer_range=0.002).to(device, dtype))
     assert model.cache_support.needs_stepwise_scan
 
 
@@ -298,18 +298,18 @@ def forget_always(inputs):
         (forget_always, "decodes"),
     ],
 )
-def test_a_shortcut_that_a_model_gets_wrong_is_not_taken(fault, lost):
+def test_a_shortcut_that_a_model_gets_wrong_is_not_taken(fault, lost, device):
     stock = tiny.model("lfm2")
-    faulty = copy.deepcopy(stock)
+    faulty = copy.deepcopy(stock).to(device)
     faulty.model.register_forward_pre_hook(lambda _, __, inputs: fault(inputs), with_kwargs=True)
     model = LanguageModel(faulty)
     assert not getattr(model.cache_support, lost)
     assert_exact(stock, play_turns(PaddedDecoder(model)))
 
 
-def test_a_model_with_no_usable_cache_says_so_and_stays_within_the_budget(monkeypatch, caplog):
+def test_a_model_with_no_usable_cache_says_so_and_stays_within_the_budget(monkeypatch, caplog, device):
     stock = tiny.model("lfm2")
-    faulty = copy.deepcopy(stock)
+    faulty = copy.deepcopy(stock).to(device)
     faulty.model.register_forward_pre_hook(lambda _, __, inputs: forget_always(inputs), with_kwargs=True)
     model = LanguageModel(faulty)
     assert not model.cache_support.decodes

@@ -272,4 +272,4 @@ async def test_a_gradient_that_is_not_finite_is_not_applied():
     with pytest.raises(RollyardError, match="not finite"):
         await learner.optim_step(AdamParameters(learning_rate=1e-4), 1)
     for parameter, original in zip(model.hf_model.parameters(), stock.parameters(), strict=True):
-        assert torch.equal(parameter, original)
+        assert torch.equal(parameter.cpu(), original)

@@ -90,8 +90,8 @@ def within_text_layer(name):
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize("model_type", [*checkpoints.MULTIMODAL, *checkpoints.MIXTURES])
-def test_a_model_trains_on_the_tree_and_plain_peft_loads_its_adapter(published, tmp_path, model_type):
-    model, _ = loading.load(Settings(model=published(model_type), lora_rank=2, device="cpu"), trainable=True)
+def test_a_model_trains_on_the_tree_and_plain_peft_loads_its_adapter(published, tmp_path, model_type, exact):
+    model, _ = loading.load(Settings(model=published(model_type), lora_rank=2, **exact), trainable=True)
     assert (model.why_padded is None) == (model_type != "qwen3_5")
     for parameter in model.trained_parameters:
         torch.nn.init.normal_(parameter, std=0.03)
@@ -106,7 +106,7 @@ def test_a_model_trains_on_the_tree_and_plain_peft_loads_its_adapter(published, 
     assert_close(found, expected)
     stock_gradients = [parameter.grad for parameter in stock.parameters() if parameter.requires_grad]
     for parameter, gradient in zip(model.trained_parameters, stock_gradients, strict=True):
-        torch.testing.assert_close(parameter.grad, gradient, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(parameter.grad.cpu(), gradient, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -161,22 +161,23 @@ def test_an_adapter_of_the_shared_experts_is_not_loaded_onto_the_others(tmp_path
     assert loaded.state_dict().keys() == saved.state_dict().keys()
 
 
-def adapted_experts(model_type, dtype=torch.float32):
+def adapted_experts(model_type, device, dtype=torch.float32):
     """The first layer's experts with a random adapter, and the arguments of a call to them."""
-    adapter = add_adapter(checkpoints.build(model_type).to(dtype), LoraShape(3, alpha=6))
+    adapter = add_adapter(checkpoints.build(model_type).to(device, dtype), LoraShape(3, alpha=6))
     experts = adapter.model.model.layers[0].mlp.experts
     for name, parameter in experts.named_parameters():
         if parameter.requires_grad or "bias" in name:
             torch.nn.init.normal_(parameter, std=0.1)
     chosen = torch.tensor([[3, 0], [0, 1], [1, 3], [0, 3], [3, 1]])  # expert 2 gets no token
-    return adapter, experts, (torch.randn(5, 32, dtype=dtype), chosen, torch.rand(5, 2, dtype=dtype))
+    arguments = [torch.randn(5, 32, dtype=dtype), chosen, torch.rand(5, 2, dtype=dtype)]
+    return adapter, experts, [argument.to(device) for argument in arguments]
 
 
 @pytest.mark.parametrize("product", ["grouped_mm", "batched_mm"])
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
 @torch.no_grad()
-def test_adapted_experts_compute_what_pefts_own_do(monkeypatch, model_type, product):
-    adapter, experts, arguments = adapted_experts(model_type)
+def test_adapted_experts_compute_what_pefts_own_do(monkeypatch, model_type, product, device):
+    adapter, experts, arguments = adapted_experts(model_type, device)
     monkeypatch.setattr(moe, "get_best_experts_implementation", lambda *_: product)
     found = experts(*arguments)
     with adapter.disable_adapter():
@@ -185,14 +186,14 @@ def test_adapted_experts_compute_what_pefts_own_do(monkeypatch, model_type, prod
     assert_close(found, experts(*arguments))
 
 
-def test_bfloat16_does_not_round_away_a_small_update_of_the_experts():
-    _, experts, arguments = adapted_experts("qwen3_moe", torch.bfloat16)
+def test_bfloat16_does_not_round_away_a_small_update_of_the_experts(device):
+    _, experts, arguments = adapted_experts("qwen3_moe", device, torch.bfloat16)
     experts.base_layer.lora_B["default"].weight.data.zero_()
     experts.lora_B["default"].weight.data *= 1e-3
     # Every output is the difference of two equal terms, so only the update is left.
     base = experts.get_base_layer()
     base.gate_up_proj.data = base.gate_up_proj.data[:, :1].expand_as(base.gate_up_proj).contiguous()
-    base.down_proj.data = torch.tensor([1, -1], dtype=torch.bfloat16).repeat(4, 32, 12)
+    base.down_proj.data = torch.tensor([1, -1], dtype=torch.bfloat16, device=device).repeat(4, 32, 12)
     found = experts(*arguments)
     del experts.forward, experts.base_layer.forward
     expected = experts.float()(arguments[0].float(), arguments[1], arguments[2].float())
@@ -200,23 +201,23 @@ def test_bfloat16_does_not_round_away_a_small_update_of_the_experts():
 
 
 @pytest.mark.parametrize("method", ["mxfp4", "fp8"])
-def test_a_quantized_model_is_dequantized_to_be_trained(tmp_path, monkeypatch, method):
+def test_a_quantized_model_is_dequantized_to_be_trained(tmp_path, monkeypatch, method, exact):
     stock = checkpoints.save_quantized(method, tmp_path)
     for quantizer in (Mxfp4HfQuantizer, FineGrainedFP8HfQuantizer):  # as on a GPU that has the format's kernels
         monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
-    model, _ = loading.load(Settings(model=str(tmp_path), lora_rank=0, device="cpu"), trainable=True)
+    model, _ = loading.load(Settings(model=str(tmp_path), lora_rank=0, **exact), trainable=True)
     assert_close(logprobs(model), plain_logprobs(stock))
     assert models._count_parameters(tmp_path) == stock.num_parameters()
     model.save(tmp_path / "saved")
     assert_close(plain_logprobs(plain(tmp_path / "saved")), plain_logprobs(stock))
 
 
-async def served_reply(folder, messages):
+async def served_reply(settings, messages):
     """The greedy reply of `rollyard serve`, run in this process."""
     listener, url = http_server.listen("127.0.0.1", 0)
     is_ready = anyio.Event()
     async with anyio.create_task_group() as tasks, httpx.AsyncClient() as http:
-        tasks.start_soon(serve, Settings(model=str(folder)), "m", None, [], listener, is_ready.set)
+        tasks.start_soon(serve, settings, "m", None, [], listener, is_ready.set)
         await is_ready.wait()
         request = {"model": "m", "messages": messages, "max_tokens": 6, "temperature": 0}
         response = await http.post(f"{url}/v1/chat/completions", json=request, timeout=60)
@@ -233,11 +234,13 @@ def plain_reply(stock, messages):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "rank"), [("mistral3", 0), ("qwen3_vl", 2), ("idefics3", 2), ("qwen2_moe", 2)])
-def test_a_run_resumes_is_served_and_exports_a_model_of_the_original_class(published, tmp_path, model_type, rank):
+def test_a_run_resumes_is_served_and_exports_a_model_of_the_original_class(
+    published, tmp_path, model_type, rank, exact
+):
     base = shutil.copytree(published(model_type), tmp_path / "base")
     (base / "preprocessor_config.json").write_text('{"do_resize": false}')
     client = Client()
-    run = client.train(environment(tmp_path, base), lora_rank=rank, max_steps=1, **SMALL)
+    run = client.train(environment(tmp_path, base), lora_rank=rank, max_steps=1, **SMALL, **exact)
     run = client.resume(run.id, max_steps=2)
     assert all(step["logprob_gap"] < 1e-4 for step in client.metrics(run.id))
 
@@ -249,7 +252,10 @@ def test_a_run_resumes_is_served_and_exports_a_model_of_the_original_class(publi
     assert (tmp_path / "export" / "preprocessor_config.json").exists() == (model_type in checkpoints.MULTIMODAL)
 
     messages = [{"role": "user", "content": "Task 0."}]
-    assert anyio.run(served_reply, run.weights, messages) == plain_reply(trained, messages).strip()
+    assert (
+        anyio.run(served_reply, Settings(model=run.weights, **exact), messages)
+        == plain_reply(trained, messages).strip()
+    )
 
 
 def as_the_first_release(patch):
@@ -266,25 +272,25 @@ def weights(run):
 @pytest.mark.parametrize(
     ("model_type", "rank"), [("gemma3", 2), ("qwen3_moe", 2), ("gpt_oss", 2), ("qwen3_5", 2), ("qwen3_5", 0)]
 )
-def test_a_run_with_other_layers_or_of_the_text_class_resumes_as_it_was(published, tmp_path, model_type, rank):
+def test_a_run_with_other_layers_or_of_the_text_class_resumes_as_it_was(published, tmp_path, model_type, rank, exact):
     folder = environment(tmp_path, published(model_type))
     client = Client()
     with pytest.MonkeyPatch.context() as patch:
         as_the_first_release(patch)
-        short, reference = (client.train(folder, lora_rank=rank, max_steps=steps, **SMALL) for steps in (1, 2))
+        short, reference = (client.train(folder, lora_rank=rank, max_steps=steps, **SMALL, **exact) for steps in (1, 2))
     resumed = client.resume(short.id, max_steps=2)
     torch.testing.assert_close(weights(resumed), weights(reference), atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_moe", "qwen3_5"])
-def test_an_adapter_of_all_that_peft_calls_linear_starts_a_run_and_merges(published, tmp_path, model_type):
+def test_an_adapter_of_all_that_peft_calls_linear_starts_a_run_and_merges(published, tmp_path, model_type, exact):
     base = transformers.AutoModelForCausalLM.from_pretrained(published(model_type))
     config = peft.LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False)
     adapted = peft.get_peft_model(base, config).eval()
     adapted.save_pretrained(tmp_path / "adapter")
     start = {"start_from": str(tmp_path / "adapter")}
-    run = Client().train(environment(tmp_path, published(model_type)), max_steps=1, checkpoints=start, **SMALL)
+    run = Client().train(environment(tmp_path, published(model_type)), max_steps=1, checkpoints=start, **SMALL, **exact)
     [turn] = Client().episodes(run.id)[0]["turns"]
     expected = tiny.stock_logprobs(adapted, turn["added"], turn["sampled"]).tolist()
     assert turn["logprobs"] == pytest.approx(expected, abs=1e-4)
@@ -325,8 +331,8 @@ def test_the_tokenizer_has_its_template_even_if_mistral_common_is_installed(publ
     assert loading.read_tokenizer_info(str(folder)).tokenizer.chat_template == tiny.tokenizer().chat_template
 
 
-def test_no_kernel_is_fetched_from_the_hub(tiny_model):
-    model, _ = loading.load(Settings(model=tiny_model, device="cpu"), trainable=True)
+def test_no_kernel_is_fetched_from_the_hub(tiny_model, exact):
+    model, _ = loading.load(Settings(model=tiny_model, **exact), trainable=True)
     assert not model.hf_model.use_kernels
 
 

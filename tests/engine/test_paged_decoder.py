@@ -7,9 +7,9 @@ import pytest
 import torch
 from decoding import decode, paged_decoder, stock_sample
 from learners import cached_pair
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rollyard.engine.model import paged_attention
 from rollyard.engine.sampling.gpu_decoder import GpuDecoder
 from rollyard.engine.sampling.paged_decoder import PagedDecoder
 from rollyard.engine.sampling.sequences import SequenceState
@@ -31,6 +31,10 @@ def test_a_group_computes_its_prompt_once_and_a_turn_only_what_is_new():
     assert decoder.computed_tokens == 8 * (1 + 3)  # the last sampled token, and the three new ones
 
 
+def return_the_query(query, *_, **__):
+    return query, None
+
+
 class OperationLog(TorchDispatchMode):
     """Records each of torch's operations, with the shapes of its tensors."""
 
@@ -46,8 +50,7 @@ class OperationLog(TorchDispatchMode):
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
 def test_a_pass_has_the_same_operations_at_any_context_and_reads_nothing_back(architecture, monkeypatch):
-    decoder = paged_decoder(cached_pair(architecture)[0], capacity=400)
-    monkeypatch.setattr(paged_attention, "flex_attention", lambda query, *_, **__: query)
+    decoder = paged_decoder(cached_pair(architecture)[0], capacity=400, kernel=return_the_query)
     decode(decoder, [SampleRequest([3, 4], 2)])
 
     def operations_of_a_pass(lengths):
@@ -73,35 +76,42 @@ def test_a_pass_has_the_same_operations_at_any_context_and_reads_nothing_back(ar
     assert [name for name, _ in short if name.split(".")[1] in reads_back] == []
 
 
-def test_the_kernel_is_given_the_cache_itself_and_only_the_pages_in_the_window(monkeypatch):
-    decoder = paged_decoder(cached_pair("mistral")[0], capacity=400)
+def test_the_kernel_is_given_the_cache_itself_and_only_the_pages_in_the_window():
     calls = []
 
     def kernel(query, keys, values, block_mask, **_):
         calls.append((keys, block_mask))
-        return query
+        return query, None
 
-    monkeypatch.setattr(paged_attention, "flex_attention", kernel)
+    decoder = paged_decoder(cached_pair("mistral")[0], capacity=400, kernel=kernel)
     decode(decoder, [SampleRequest([3] * 90, 1)])
     keys, block_mask = calls[0]
     assert keys.data_ptr() == decoder._cache.kv.tables[1].data_ptr()
     assert block_mask.kv_num_blocks[0].item() == 2  # a window of 4 tokens, across two pages of 4
 
 
-def test_a_paged_decoder_that_fails_its_self_test_is_replaced_with_a_warning(monkeypatch, caplog):
+def test_a_paged_decoder_that_fails_its_self_test_is_replaced_with_a_warning(caplog):
     model, stock = cached_pair("llama")
     request = SampleRequest([3, 4], 3)
     working = GpuDecoder(model, partial(paged_decoder, capacity=400))
     decode(working, [request])
     assert isinstance(working.chosen, PagedDecoder)
 
-    broken = GpuDecoder(model, partial(paged_decoder, capacity=400))
-    monkeypatch.setattr(paged_attention, "flex_attention", lambda query, *_, **__: query)
+    broken = GpuDecoder(model, partial(paged_decoder, capacity=400, kernel=return_the_query))
     with caplog.at_level(logging.WARNING):
         [sample] = decode(broken, [request])
     assert isinstance(broken.chosen, TreeDecoder)
     assert "paged attention does not work here" in caplog.text
     assert sample.tokens == stock_sample(stock, request).tokens
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention_itself_samples_what_the_stock_model_does_with_sinks_and_a_window():
+    model, stock = cached_pair("gpt_oss")
+    request = SampleRequest([3, 4, 5, 6, 7, 8], 2)
+    [found] = decode(paged_decoder(model, capacity=40, kernel=flex_attention), [request])
+    assert found.logprobs == pytest.approx(stock_sample(stock, request).logprobs, abs=1e-4)
 
 
 @pytest.mark.long

@@ -1,9 +1,9 @@
 """Running decoders in tests, and what they should sample."""
 
-import torch
-from torch.nn.attention import flex_attention as flex
+from types import SimpleNamespace
 
-from rollyard.engine.model import paged_attention
+import torch
+
 from rollyard.engine.sampling.padded_decoder import PaddedDecoder
 from rollyard.engine.sampling.paged_decoder import PagedDecoder
 from rollyard.engine.sampling.sequences import SequenceState
@@ -34,34 +34,28 @@ def stock_sample(stock, request):
     return sequence.to_sample()
 
 
-def unfused_flex_attention(query, keys, values, *, block_mask, **options):
-    """PyTorch's reference for the kernel. That ignores the lists of pages, so here a page that is not listed is hidden."""
-    counts = block_mask.kv_num_blocks[:, 0, 0]
-    indices = block_mask.kv_indices[:, 0, 0]
-    page_size = block_mask.BLOCK_SIZE[1]
-    is_listed = torch.zeros(len(query), keys.shape[2] // page_size, dtype=torch.bool, device=query.device)
-    for row, count in enumerate(counts.tolist()):
-        is_listed[row, indices[row, :count].long()] = True
-    mask_mod = block_mask.mask_mod
-    mask = flex.BlockMask.from_kv_blocks(
-        block_mask.kv_num_blocks,
-        block_mask.kv_indices,
-        BLOCK_SIZE=block_mask.BLOCK_SIZE,
-        mask_mod=lambda row, head, query, slot: mask_mod(row, head, query, slot) & is_listed[row, slot // page_size],
-        seq_lengths=block_mask.seq_lengths,
-        compute_q_blocks=False,
-    )
-    return flex.flex_attention(query, keys, values, block_mask=mask, **options)
+def plain_flex_attention(query, keys, values, *, block_mask, score_mod, scale, **_):
+    """What FlexAttention's kernel computes for one query per row: it visits the listed pages, and applies the mask."""
+    rows = torch.arange(len(query), device=query.device)[:, None]
+    slots = torch.arange(keys.shape[2], device=query.device)
+    pages = block_mask.kv_indices[:, 0, 0]
+    is_counted = torch.arange(pages.shape[1], device=query.device) < block_mask.kv_num_blocks[:, 0]
+    is_listed = ((pages[:, :, None] == slots // block_mask.BLOCK_SIZE[1]) & is_counted[:, :, None]).any(1)
+    is_visible = is_listed & block_mask.mask_mod(rows, None, None, slots)
+
+    keys, values = (states.repeat_interleave(query.shape[1] // keys.shape[1], 1) for states in (keys, values))
+    scores = query @ keys.mT * scale
+    if score_mod:
+        scores = score_mod(scores, None, None, None, None)
+    scores = scores.masked_fill(~is_visible[:, None, None], -torch.inf)
+    return scores.softmax(-1) @ values, SimpleNamespace(lse=scores.logsumexp(-1))
+
+
+def paged_decoder(model, **options):
+    """A `PagedDecoder` with pages of 4 tokens, so that short tests cross them. The real kernel has no such pages."""
+    return PagedDecoder(model, page_size=4, **{"kernel": plain_flex_attention} | options)
 
 
 def padded_decoder(model, *, capacity, **options):
     """A `PaddedDecoder` with the memory for one row of `capacity` tokens."""
     return PaddedDecoder(model, max_bytes=model.cache_support.row_bytes(capacity), **options)
-
-
-def paged_decoder(model, **options):
-    """A `PagedDecoder` with pages of 4 tokens, so that short tests cross them, and with a kernel that is not compiled."""
-    flex._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG = True
-    if paged_attention.flex_attention is flex.flex_attention:
-        paged_attention.flex_attention = unfused_flex_attention
-    return PagedDecoder(model, page_size=4, compiled=False, **options)

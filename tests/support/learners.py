@@ -34,6 +34,9 @@ FULL_VARIANTS = [(architecture, 0, False) for architecture in TREE_MODELS + PADD
 LORA_VARIANTS = [(architecture, 4, architecture != "mistral") for architecture in [*FUSED_MODELS, "gemma2", "granite"]]
 VARIANTS = FULL_VARIANTS + LORA_VARIANTS
 
+device = torch.device("cpu")
+"""Where `model_pair` puts Rollyard's model. The `device` fixture sets it."""
+
 
 def model_pair(architecture, rank=0, round_weights=False, alpha=32, targets=(), **changes):
     """A tiny `LanguageModel`, and a stock model with the same weights that runs none of Rollyard's code.
@@ -49,7 +52,7 @@ def model_pair(architecture, rank=0, round_weights=False, alpha=32, targets=(), 
         if round_weights:
             parameter.data = parameter.data.bfloat16().float()
     base = copy.deepcopy(stock)
-    model = LanguageModel(copy.deepcopy(stock), lora=LoraShape(rank, alpha, targets) if rank else None)
+    model = LanguageModel(copy.deepcopy(stock).to(device), lora=LoraShape(rank, alpha, targets) if rank else None)
     if rank:
         for name, parameter in model.hf_model.named_parameters():
             if "lora_B" in name:
@@ -62,8 +65,14 @@ def model_pair(architecture, rank=0, round_weights=False, alpha=32, targets=(), 
     return model, stock
 
 
-cached_pair = cache(model_pair)
-"""Like `model_pair`, for tests that change no weights."""
+def cached_pair(*arguments, **options):
+    """Like `model_pair`, for tests that change no weights."""
+    return _pair_on(device, *arguments, **options)
+
+
+@cache
+def _pair_on(_, *arguments, **options):
+    return model_pair(*arguments, **options)
 
 
 def pop_gradient(model):
@@ -72,12 +81,12 @@ def pop_gradient(model):
     gradients = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in trained]
     vector = torch.cat([part.flatten() for part in gradients])
     model.zero_grad()
-    return vector
+    return vector.cpu()
 
 
 def assert_close(found, expected):
     """Assert that two tensors are equal up to float32 rounding."""
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, check_device=False)
 
 
 def scored_episode(turn_tokens, advantage):

@@ -82,7 +82,8 @@ def model(architecture, **changes):
 
 def stock_logprobs(stock, context, sampled, temperature=1.0):
     """The reference log-probabilities of `sampled`, from transformers' own forward pass over that one sequence."""
-    logits = stock(input_ids=torch.tensor([[*context, *sampled]]), use_cache=False).logits[0, len(context) - 1 : -1]
+    ids = torch.tensor([[*context, *sampled]], device=stock.device)
+    logits = stock(input_ids=ids, use_cache=False).logits[0, len(context) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(sampled)), list(sampled)]
 
 

@@ -103,7 +103,8 @@ class LanguageModel:
 
     def padded_states(self, ids: Tensor, *, use_cache: bool = False, **inputs: Any) -> tuple[Tensor, Any]:
         """The hidden states (rows, tokens, width) by the model's stock attention, and the model's own kind of cache."""
-        with self._autocasting(), casting_new_keys(inputs.get("cache") if self._autocast else None):
+        cache_to_cast = inputs.get("cache") if self._autocast else None
+        with self._threads.measuring(), self._autocasting(), casting_new_keys(cache_to_cast):
             output = self.backbone(input_ids=ids, use_cache=use_cache, **inputs)
         if self._autocast:
             cast_stored_keys(output.get("cache"))

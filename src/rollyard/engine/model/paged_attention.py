@@ -6,13 +6,16 @@ nothing back to the host, and has shapes that depend only on its batch size.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from rollyard.engine.model.attention import KVCache, MaskRule, join_kv
+
+Kernel: TypeAlias = Callable[..., Any]
+"""A function with the interface of `flex_attention`."""
 
 SCRATCH = 0
 """The page, and the row of the block table, that a batch's padding writes to. No sequence has either."""
@@ -58,12 +61,12 @@ class PagedCache:
 class PagedAttention:
     """The `PassAttention` of a pass that has one new token for each sequence."""
 
-    def __init__(self, cache: PagedCache, rows: Tensor, positions: Tensor, pages: Tensor, *, compiled: bool) -> None:
+    def __init__(self, cache: PagedCache, rows: Tensor, positions: Tensor, pages: Tensor, kernel: Kernel) -> None:
         """For each sequence: its row of the block table, its token's position, and the page that the token goes in."""
         self.positions = positions
         self.memo: dict[object, Any] = {}
         self._cache = cache
-        self._kernel = _compiled_flex_attention() if compiled else flex_attention
+        self._kernel = kernel
         self._slots = pages * cache.page_size + positions % cache.page_size
         self._layers_cached = 0
         self._last_pages = positions // cache.page_size
@@ -87,7 +90,7 @@ class PagedAttention:
             self.memo[rule] = self._block_mask(self._cache.first_visible(self._layers_cached, rule)[self.positions])
         # The whole cache is one long sequence of keys, which every row of the batch shares.
         keys, values = table.transpose(0, 1)[None].split([key.shape[2], value.shape[2]], 3)
-        result = self._kernel(
+        output, extras = self._kernel(
             query[:, :, None].to(table.dtype),
             keys,
             values,
@@ -95,13 +98,13 @@ class PagedAttention:
             block_mask=self.memo[rule],
             scale=scale,
             enable_gqa=True,
-            return_lse=sinks is not None,
+            return_aux=AuxRequest(lse=sinks is not None),
         )
+        attended: Tensor = output[:, :, 0]
         if sinks is None:
-            return result[:, :, 0]  # type: ignore[no-any-return]
-        output, log_total = result
+            return attended
         # A sink is one more score in the softmax, with no value.
-        return (output[:, :, 0] * torch.sigmoid(log_total - sinks[:, None])).to(output.dtype)  # type: ignore[no-any-return]
+        return (attended * torch.sigmoid(extras.lse - sinks[:, None])).to(output.dtype)
 
     def _block_mask(self, first_visible: Tensor) -> BlockMask:
         """The mask for layers in which each query sees from its `first_visible` position to its own."""
@@ -138,7 +141,7 @@ def _capped(softcap: float) -> Callable[..., Tensor]:
 
 
 @cache
-def _compiled_flex_attention() -> Callable[..., Any]:
+def compiled_flex_attention() -> Kernel:
     """The fused kernel. It is compiled for each batch size and each shape of layer."""
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     return torch._dynamo.config.patch(recompile_limit=_MAX_COMPILED_VARIANTS)(compiled)  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rollyard.engine.model.attention import AttentionMetadata
 from rollyard.engine.model.language_model import LanguageModel
-from rollyard.engine.model.paged_attention import SCRATCH, PagedAttention, PagedCache
+from rollyard.engine.model.paged_attention import SCRATCH, Kernel, PagedAttention, PagedCache, compiled_flex_attention
 from rollyard.engine.sampling.page_pool import EMPTY_PREFIX, PageKey, PagePool
 from rollyard.engine.sampling.sequences import SequenceState, sample_on_device
 from rollyard.engine.sampling.tree_decoder import MAX_RUNNING_SEQUENCES, default_capacity
@@ -75,14 +75,14 @@ class PagedDecoder:
         capacity: int | None = None,
         tokens_per_pass: int = 8192,
         page_size: int = _PAGE_SIZE,
-        compiled: bool = True,
+        kernel: Kernel | None = None,
     ) -> None:
-        """`capacity` is the cache's size in tokens. Without `compiled`, attention is unfused and slow."""
+        """`capacity` is the cache's size in tokens. `kernel` takes the place of compiled FlexAttention."""
         self._model = model
         self._capacity = capacity
         self._page_size = page_size
         self._tokens_per_pass = max(tokens_per_pass, page_size)
-        self._compiled = compiled
+        self._kernel = kernel or compiled_flex_attention()
         self._cache: PagedCache | None = None
         self._running: dict[SequenceState, _Running] = {}
         """Oldest first."""
@@ -110,8 +110,8 @@ class PagedDecoder:
             raise
 
     def _allocate_cache(self) -> PagedCache:
-        # The size is chosen once, since the kernel is compiled for it.
-        self._capacity = self._capacity or default_capacity(self._model)
+        # The kernel is compiled for the cache's size. So that is chosen once, and rounded to be the same in most runs.
+        self._capacity = self._capacity or _round_down(default_capacity(self._model))
         pages = self._capacity // self._page_size
         config = self._model.hf_model.config.get_text_config()
         longest = getattr(config, "max_position_embeddings", None) or self._capacity
@@ -281,7 +281,7 @@ class PagedDecoder:
         """The device's side of a pass. Its shapes are fixed and it reads nothing back, as a CUDA graph requires."""
         rows, positions, pages = places.T
         temperatures, uniforms = draws.T
-        attention = PagedAttention(cache, rows, positions.contiguous(), pages, compiled=self._compiled)
+        attention = PagedAttention(cache, rows, positions.contiguous(), pages, self._kernel)
         logits = self._model.logits(self._model.tree_states(self._next_inputs[rows], attention))
         tokens, logprobs = sample_on_device(logits, temperatures.float(), uniforms)
         self._next_inputs[rows] = tokens
@@ -300,3 +300,9 @@ class PagedDecoder:
         for sequence, token, logprob in results:
             if not sequence.done:
                 sequence.append(token, logprob, queued.version)
+
+
+def _round_down(number: int) -> int:
+    """A number without all but its first three binary digits."""
+    dropped_bits = max(0, number.bit_length() - 3)
+    return number >> dropped_bits << dropped_bits
