@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from rollyard.engine.model.attention import KVCache, MaskRule, join_kv
@@ -123,9 +124,11 @@ class PagedAttention:
         first_pages = first_visible // page_size
         width = block_table.shape[1]
         columns = (first_pages[:, None] + torch.arange(width, device=positions.device)).clamp(max=width - 1)
+        # PyTorch wants a column for every page of the cache, though it reads only the first few.
+        listed_pages = functional.pad(block_table.gather(1, columns), (0, len(page_index) - width))
         return BlockMask.from_kv_blocks(
             kv_num_blocks=(self._last_pages - first_pages + 1).int()[:, None, None],
-            kv_indices=block_table.gather(1, columns)[:, None, None],
+            kv_indices=listed_pages[:, None, None],
             BLOCK_SIZE=(_QUERY_BLOCK_SIZE, page_size),
             mask_mod=is_visible,
             seq_lengths=(1, self._cache.kv.capacity),
