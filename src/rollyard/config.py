@@ -27,7 +27,25 @@ LimitRule = float | Literal["score", "drop"]
 """The reward of an episode that reaches a limit: a fixed number, its reward functions' score, or none."""
 FailureRule = float | Literal["drop"]
 """The reward of an episode that fails: a fixed number, or none."""
-ToolFormat = Literal["auto", "hermes", "qwen3_xml", "llama3_json", "written"]
+ToolFormat = Literal[
+    "auto",
+    "auto_v1",
+    "hermes",
+    "qwen3_xml",
+    "llama3_json",
+    "glm",
+    "gemma4",
+    "mistral",
+    "deepseek_v3",
+    "deepseek_v3_1",
+    "deepseek_v4",
+    "lfm2",
+    "olmo3",
+    "harmony",
+    "muse",
+    "inkling",
+    "written",
+]
 
 LOSSES = ("importance_sampling", "ppo", "cispo", "gspo")
 ADVANTAGES = ("centered", "normalized", "leave_one_out")
@@ -72,7 +90,7 @@ class Sampling(StrictModel):
     template: dict[str, Any] = {}
     """Variables for the chat template, such as enable_thinking = false."""
     tool_format: ToolFormat = "auto"
-    """The format of tool calls. "auto" detects it from the chat template. "written" describes the tools in the prompt."""
+    """The format of tool calls. "auto" detects it from the chat template. "written" describes the tools in the prompt. Runs of earlier releases have "auto_v1", which detects only their three formats."""
     url: Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")] | None = None
     """The URL of a vLLM server that samples the rollouts for training. Its API key, if any, comes from VLLM_API_KEY."""
 

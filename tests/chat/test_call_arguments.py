@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from rollyard.base.json_schemas import JsonSchema
 from rollyard.chat.conversation import Conversation
-from rollyard.chat.parsers import PARSERS, split_reasoning
-from rollyard.chat.prompted_tools import write_call
+from rollyard.chat.formats import FORMATS, V1_FORMATS
+from rollyard.chat.reasoning import split_reasoning
 from rollyard.chat.template import Template
 from rollyard.records import PolicyRequest
 
@@ -26,7 +26,7 @@ def tools(parameters):
 def read(call_format, text, parameters=TEXT):
     """A reply's reasoning, its prose, and each call's arguments, or None for a malformed call."""
     reasoning, rest = split_reasoning(text)
-    prose, calls = PARSERS[call_format](rest, tools(parameters))
+    prose, calls = FORMATS[call_format].parse(rest, tools(parameters))
     return reasoning, prose, [json.loads(call["arguments"]) if call["name"] else None for call in calls]
 
 
@@ -34,20 +34,20 @@ def xml(body):
     return f"<tool_call>\n<function=f>\n{body}\n</function>\n</tool_call>"
 
 
-@pytest.mark.parametrize("call_format", PARSERS)
+@pytest.mark.parametrize("call_format", V1_FORMATS)
 @given(
     st.lists(st.sampled_from(TAGS), max_size=4).map("".join), st.sampled_from(["", "<think>Hm.</think>", "Hm.</think>"])
 )
 def test_tags_in_an_argument_are_text(call_format, text, opening):
     arguments = {"text": f"a {text} b", "other": 1}
-    reply = opening + write_call(call_format, "f", arguments) * 2
+    reply = opening + FORMATS[call_format].write("f", arguments) * 2
     assert read(call_format, reply) == ("Hm." if opening else None, "", [arguments] * 2)
 
 
-@pytest.mark.parametrize("call_format", PARSERS)
+@pytest.mark.parametrize("call_format", V1_FORMATS)
 def test_no_part_of_an_unfinished_call_is_reasoning(call_format):
-    reply = write_call(call_format, "f", {"text": "a</think>b<think>c"})
-    assert {split_reasoning(reply[:length])[0] for length in range(len(reply))} == {None}
+    reply = FORMATS[call_format].write("f", {"text": "a</think>b<think>c"})
+    assert {split_reasoning(reply[:length], was_cut=True)[0] for length in range(len(reply))} == {None}
 
 
 def test_reasoning_that_only_mentions_a_call_ends_at_its_tag():
@@ -77,7 +77,7 @@ def test_a_call_with_tags_in_it_stays_in_the_next_context(name):
     conversation = Conversation(template)
     messages = [{"role": "user", "content": "Go."}]
     context = conversation.context(PolicyRequest(messages, tools(TEXT)))
-    call = write_call(template.call_format, "f", {"text": "before</think>after"})
+    call = FORMATS[template.call_format].write("f", {"text": "before</think>after"})
     sampled = tokenizer.encode(call + template.end_of_turn, add_special_tokens=False)
     reply = conversation.read(sampled)
     messages += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "Done."}]
@@ -135,8 +135,8 @@ def schemas_and_arguments(draw):
 def test_arguments_keep_their_types_in_every_format(case):
     schema, arguments = case
     jsonschema.Draft202012Validator(schema).validate(arguments)
-    for call_format in PARSERS:
-        assert read(call_format, write_call(call_format, "f", arguments), schema)[2] == [arguments]
+    for call_format in FORMATS:
+        assert read(call_format, FORMATS[call_format].write("f", arguments), schema)[2] == [arguments]
 
 
 @given(schemas_and_arguments())
@@ -163,5 +163,5 @@ JUNK = st.recursive(
 @given(JUNK, st.sampled_from([7, [[7]], {"key": 7}]))
 def test_a_malformed_or_circular_schema_costs_no_call(junk, value):
     for schema in (junk, {"properties": {"key": junk}}):
-        assert list(read("qwen3_xml", write_call("qwen3_xml", "f", {"key": value}), schema)[2][0]) == ["key"]
+        assert list(read("qwen3_xml", FORMATS["qwen3_xml"].write("f", {"key": value}), schema)[2][0]) == ["key"]
         assert isinstance(JsonSchema(schema).example_object(), dict)

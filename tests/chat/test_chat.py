@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollyard.chat.conversation import Conversation
 from rollyard.chat.encoding import Encoder
-from rollyard.chat.parsers import PARSERS, split_reasoning
-from rollyard.chat.prompted_tools import write_call
+from rollyard.chat.formats import FORMATS, V1_FORMATS
+from rollyard.chat.reasoning import split_reasoning
 from rollyard.chat.template import Template
 from rollyard.errors import InputError, Unavailable
 from rollyard.records import PolicyRequest
@@ -86,7 +86,7 @@ class Chat:
         ("smollm2", "hermes", True),
         ("gemma", "hermes", True),
         ("phi3", "hermes", True),
-        ("glm4moe", "hermes", True),
+        ("glm4moe", "glm", False),
         ("mistral_v3", "hermes", True),
     ],
 )
@@ -94,7 +94,7 @@ def test_the_parser_is_picked_from_the_template(template, call_format, uses_prom
     chat = Chat(template)
     assert chat.template.call_format == call_format
     assert chat.template.uses_prompted_tools == uses_prompted_tools
-    chat.turn("</think>", write_call(call_format, "calc", {"text": "1+1"}), "<|im_end|>", answer="the-result")
+    chat.turn("</think>", FORMATS[call_format].write("calc", {"text": "1+1"}), "<|im_end|>", answer="the-result")
     for part in ("Does sums.", "Be brief.", "1+1", "the-result"):
         assert part in chat.text()
 
@@ -190,9 +190,9 @@ def test_a_call_inside_reasoning_is_not_a_call(template, reply):
 
 def test_a_call_may_mention_the_tags():
     arguments = {"text": "<think>a</think> </tool_call>"}
-    reasoning, rest = split_reasoning(write_call("hermes", "calc", arguments))
+    reasoning, rest = split_reasoning(FORMATS["hermes"].write("calc", arguments))
     assert reasoning is None
-    assert PARSERS["hermes"](rest, TOOLS) == ("", [{"name": "calc", "arguments": json.dumps(arguments)}])
+    assert FORMATS["hermes"].parse(rest, TOOLS) == ("", [{"name": "calc", "arguments": json.dumps(arguments)}])
 
 
 @pytest.mark.parametrize("end", ["<|endoftext|>", "<|eot_id|>", "<|eom_id|>"])
@@ -211,7 +211,7 @@ def test_text_cannot_become_a_special_token(template):
         chat.messages = [{"role": "system", "content": text}, {"role": "user", "content": text}]
         chat.turn("<think>a</think>", *text, "<|im_end|>", answer=text)  # the model spells it out, letter by letter
         tool_result = "" if text == "x" else f"{text}</tool_response>"
-        chat.turn(write_call(chat.template.call_format, "calc", {}), "<|im_end|>", answer=tool_result)
+        chat.turn(FORMATS[chat.template.call_format].write("calc", {}), "<|im_end|>", answer=tool_result)
         assert chat.text().count(text) >= 5
         return [token for token in chat.context() if token in chat.tokenizer.added_tokens_decoder]
 
@@ -257,10 +257,12 @@ def test_the_real_tokenizer_gives_ordinary_text_its_ordinary_ids():
     assert Conversation(Template(tokenizer)).context(PolicyRequest(messages)) == expected
 
 
-@pytest.mark.parametrize("call_format", PARSERS)
+@pytest.mark.parametrize("call_format", V1_FORMATS)
 @given(text=st.text(), digits=st.integers())
 def test_a_written_call_is_read_back(call_format, text, digits):
-    prose, [call] = PARSERS[call_format](write_call(call_format, "calc", {"text": text, "digits": digits}), TOOLS)
+    prose, [call] = FORMATS[call_format].parse(
+        FORMATS[call_format].write("calc", {"text": text, "digits": digits}), TOOLS
+    )
     assert prose == ""
     assert call["name"] == "calc"
     assert json.loads(call["arguments"]) == {"text": text, "digits": digits}
@@ -285,15 +287,15 @@ FRAGMENTS = [
 ]
 
 
-@pytest.mark.parametrize("call_format", PARSERS)
+@pytest.mark.parametrize("call_format", V1_FORMATS)
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join))
 def test_a_parser_takes_any_text(call_format, text):
-    prose, calls = PARSERS[call_format](split_reasoning(text)[1], TOOLS)
+    prose, calls = FORMATS[call_format].parse(split_reasoning(text)[1], TOOLS)
     assert all(isinstance(part, str) for call in calls for part in call.values())
     if call_format != "llama3_json":
         assert "<tool_call>" not in prose
 
 
 def test_llama_json_that_is_an_answer_is_not_a_call():
-    assert PARSERS["llama3_json"]('{"name": "Ada"}', TOOLS) == ('{"name": "Ada"}', [])
-    assert len(PARSERS["llama3_json"](f"<|python_tag|>{LLAMA}; {LLAMA}", TOOLS)[1]) == 2
+    assert FORMATS["llama3_json"].parse('{"name": "Ada"}', TOOLS) == ('{"name": "Ada"}', [])
+    assert len(FORMATS["llama3_json"].parse(f"<|python_tag|>{LLAMA}; {LLAMA}", TOOLS)[1]) == 2

@@ -21,8 +21,7 @@ from typing_extensions import Doc, TypedDict
 
 from rollyard import Environment, Episode, Tool, tool
 from rollyard.base.json_schemas import JsonSchema
-from rollyard.chat.parsers import PARSERS
-from rollyard.chat.prompted_tools import write_call
+from rollyard.chat.formats import FORMATS
 from rollyard.chat.tool_calls import InvalidCall
 from rollyard.env.tools.functions import tool_function, world_functions
 from rollyard.env.tools.signature import Signature
@@ -406,6 +405,6 @@ def test_any_signature_has_a_schema_by_which_every_format_gives_it_typed_values(
     validator = jsonschema.Draft202012Validator(signature.parameters)
     validator.validate(arguments)
     signature.bind(JsonSchema(signature.parameters).example_object(), None)
-    for call_format, parse in PARSERS.items():
-        _, [parsed] = parse(write_call(call_format, "f", arguments), [tool_function(function, "f").schema])
+    for call_format in FORMATS.values():
+        _, [parsed] = call_format.parse(call_format.write("f", arguments), [tool_function(function, "f").schema])
         assert signature.bind(json.loads(parsed["arguments"]), None) == expected

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from rollyard.chat.encoding import MARK
 from rollyard.chat.messages import assistant_message, common_prefix_length, fingerprint
-from rollyard.chat.parsers import CALL, END_THINK, PARSERS, PYTHON_TAG, THINK, split_reasoning
-from rollyard.chat.template import END_REASONING, Template, opens_reasoning
+from rollyard.chat.reasoning import THINK_TAGS
+from rollyard.chat.replies import Reply
+from rollyard.chat.template import SampledReply, Template
 from rollyard.records import Message, PolicyRequest
 
 
@@ -87,11 +88,11 @@ class Conversation:
         if request.tool_choice == "none":
             request = replace(request, tools=[])
         messages = request.messages[:-1] if request.continues else request.messages
-        start = _text_of_start(request.messages[-1]) if request.continues else ""
         template = self._own_template.with_variables(request.template_args)
+        start = template.syntax.respell(_text_of_start(request.messages[-1])) if request.continues else ""
         fingerprints = [fingerprint(message) for message in messages]
         parent = self._find_parent(messages, fingerprints)
-        history = [parent.raw_replies.get(index, message) for index, message in enumerate(messages)]
+        history = [_as_sampled(message, parent.raw_replies.get(index)) for index, message in enumerate(messages)]
         text = template.render(history, request.tools, marked=parent.raw_replies)
 
         # If `template_args` has changed since the last turn, the old ones show where the last reply's ids belong.
@@ -104,7 +105,7 @@ class Conversation:
             prefixes.append(newest)
 
         ids = self._encode(text, prefixes)
-        prefill = _Prefill(starts_in_reasoning=opens_reasoning(text))
+        prefill = _Prefill(starts_in_reasoning=template.syntax.opens_reasoning(text))
         if start:
             # The start is encoded with the prompt, since one token may span the two. The prompt is what they share.
             started = template.with_start(text, history, request.tools, start)
@@ -136,7 +137,10 @@ class Conversation:
     def read(self, sampled: Sequence[int]) -> Message:
         """End the turn: parse the ids sampled after the last `context` into a message, and keep them for reuse."""
         ids, text = self._reply_ids_and_text(sampled)
-        raw_reply, reply = self._parse(text)
+        was_cut = not ids or ids[-1] not in self.stop_tokens
+        reasoning, body, prose, calls = self._parse(text, was_cut=was_cut)
+        reply = assistant_message(prose, reasoning, calls, first_id=self._call_count)
+        raw_reply = assistant_message(body, reasoning)
         branch = self._branch
         # The template gets the calls as raw text: it could not render malformed ones from their parts.
         raw_replies = {**branch.raw_replies, len(branch.fingerprints): raw_reply}
@@ -150,12 +154,14 @@ class Conversation:
         """The part of an unfinished reply that is safe to stream, because no later token can change it."""
         _, text = self._reply_ids_and_text(sampled)
         text = text.rstrip("\ufffd")  # a character whose bytes are incomplete
-        text = _strip_partial_marker(text, [THINK, END_THINK, CALL, PYTHON_TAG, *self._request.stop])
-        _, reply = self._parse(text)
+        syntax = self._template.syntax
+        markers = [*syntax.signals, *self._request.stop]
+        reasoning, body, prose, calls = self._parse(_strip_partial_marker(text, markers), was_cut=True)
+        if calls:  # until a call is finished, it is not known which of the text after its start is prose
+            prose = prose[: len(body.partition(syntax.calls.tags.opening)[0])].strip()
         calls_are_bare_json = self._request.tools and self._template.call_format == "llama3_json"
-        may_be_call = calls_are_bare_json and reply["content"].lstrip().startswith("{")
-        content = "" if may_be_call else reply["content"].rstrip()
-        return assistant_message(content, reply.get("reasoning_content"))
+        may_be_call = calls_are_bare_json and prose.lstrip().startswith("{")
+        return assistant_message("" if may_be_call else prose.rstrip(), reasoning)
 
     def _encode(self, text: str, prefixes: Sequence[_Prefix]) -> list[int]:
         """The ids of rendered text: those of the latest prefix that it starts with, and then the rest encoded."""
@@ -179,13 +185,9 @@ class Conversation:
                 ids = []
         return ids, self._prefill.text + decoded[prefill_length:]
 
-    def _parse(self, text: str) -> tuple[Message, Message]:
-        """A reply's text as two messages: one with the tool calls left in its content, and one with them parsed."""
-        reasoning, content = split_reasoning(text, starts_in_reasoning=self._prefill.starts_in_reasoning)
-        tools = self._request.tools
-        prose, calls = PARSERS[self._template.call_format](content, tools) if tools else (content, [])
-        raw_reply = assistant_message(content, reasoning)
-        return raw_reply, assistant_message(prose, reasoning, calls, first_id=self._call_count)
+    def _parse(self, text: str, *, was_cut: bool) -> Reply:
+        in_reasoning = self._prefill.starts_in_reasoning
+        return self._template.syntax.read(text, self._request.tools, starts_in_reasoning=in_reasoning, was_cut=was_cut)
 
     def _find_parent(self, messages: Sequence[Message], fingerprints: Sequence[Hashable]) -> _Branch:
         """The longest branch that the messages continue, or an empty one.
@@ -216,43 +218,60 @@ class Conversation:
         mark_position = text.find(MARK, reply_start)
         if not branch.sampled or mark_position < 0 or not text.startswith(branch.prompt.text):
             return None
-        sampled_text = self._decode(branch.sampled)
-        if END_THINK in sampled_text and END_THINK not in text[reply_start:mark_position]:
-            return None  # the template has removed the reasoning
+        template = self._template
+        if not self._keeps_reasoning(branch, text[reply_start:mark_position]):
+            return None
 
-        ids = [*branch.prompt.ids, *branch.sampled]
         reply_end = mark_position + len(MARK)
-        end_tag, tag_end = self._template.encoder.tag_at(text, reply_end)
-        if branch.sampled[-1] in self.stop_tokens:
-            # The sampled end token replaces the template's, whichever of the model's end tokens it is.
-            return _Prefix(text[:tag_end], ids, end_tag)
+        end_tag, tag_end = template.end_of_reply(text, reply_end)
+        sampled = branch.sampled
+        if sampled[-1] in self.stop_tokens:
+            # The sampled end token replaces the template's, unless it matters which of the model's end tokens it is.
+            if not template.end_tags or self._decode(sampled[-1:]) == end_tag:
+                return _Prefix(text[:tag_end], [*branch.prompt.ids, *sampled], end_tag)
+            sampled = sampled[:-1]
 
         # No end token was sampled, so the template's stays. Sampled white space replaces any that comes before it.
+        sampled_text = self._decode(sampled)
         ends_in_space = sampled_text != sampled_text.rstrip()
         prefix_end = tag_end - len(end_tag) if ends_in_space else reply_end
-        return _Prefix(text[:prefix_end], ids)
+        return _Prefix(text[:prefix_end], [*branch.prompt.ids, *sampled])
+
+    def _keeps_reasoning(self, branch: _Branch, rendered: str) -> bool:
+        """Whether the text that the template has written for the branch's last reply has that reply's reasoning."""
+        reasoning = branch.reply.get("reasoning_content")
+        if reasoning is None:
+            return True
+        closing = self._template.syntax.reasoning.closing
+        if not reasoning:
+            return closing in rendered or closing not in self._decode(branch.sampled)
+        return self._template.encoder.escape_reply(reasoning) in rendered.rpartition(closing)[0]
+
+
+def _as_sampled(message: Message, raw_reply: Message | None) -> Message:
+    """A message of the history or, if it is a sampled reply, that reply with its calls as they were written."""
+    if raw_reply is None:
+        return message
+    return SampledReply(**raw_reply, calls_in_content=message.get("tool_calls", []))
 
 
 def _text_of_start(message: Message) -> str:
-    """The start of a reply, as the model would have written it. Reasoning that no answer follows is left open."""
+    """The start of a reply, with any reasoning in `<think>` tags. Reasoning that no answer follows is left open."""
     content = message.get("content") or ""
     reasoning = message.get("reasoning_content")
     if not reasoning:
         return content
     if not content:
-        return f"{THINK}\n{reasoning}"
-    return f"{THINK}\n{reasoning}{END_REASONING}{content}"
+        return THINK_TAGS.start + reasoning
+    return THINK_TAGS.start + reasoning + THINK_TAGS.end + content
 
 
 def _with_call_begun(prefill: _Prefill, template: Template, request: PolicyRequest) -> _Prefill:
     """The prefill followed by the start of a tool call, outside any reasoning, unless it has begun a call already."""
-    _, answer = split_reasoning(prefill.text)
-    _, calls = PARSERS[template.call_format](answer, request.tools)
-    if calls:
+    if template.syntax.read(prefill.text, request.tools, was_cut=True).calls:
         return prefill
-    forced = template.begin_call(request.tool)
-    if prefill.starts_in_reasoning or prefill.text.rfind(THINK) > prefill.text.rfind(END_THINK):
-        forced = END_REASONING + forced
+    ending = template.syntax.before_call(prefill.text, starts_in_reasoning=prefill.starts_in_reasoning)
+    forced = ending + template.begin_call(request.tool)
     ids = template.encoder.encode(forced)
     return prefill._replace(ids=[*prefill.ids, *ids], text=prefill.text + template.encoder.decode(ids))
 
@@ -274,4 +293,7 @@ def _strip_partial_marker(text: str, markers: Sequence[str]) -> str:
         for length in range(len(marker)):
             if text.endswith(marker[:length]):
                 longest = max(longest, length)
-    return text[: len(text) - longest]
+    cut = len(text) - longest
+    # That suffix may also be the end of a whole marker, which is then removed too.
+    starts = [text.find(marker, max(0, cut - len(marker) + 1)) for marker in markers]
+    return text[: min([cut, *(start for start in starts if start >= 0)])]

@@ -1,23 +1,28 @@
 """Tokenization that escapes special tokens in the text of messages, so that no text can end or forge a turn.
 
-Prompts and replies may hold the `<think>` and `<tool_call>` tags, and replies `<|python_tag|>`. In a tool's result,
-every tag is escaped.
+Prompts and replies may hold the `<think>` and `<tool_call>` tags, and replies the tags of their model's own calls. In a
+tool's result, every tag is escaped.
 """
 
+import copy
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer, pre_tokenizers
 
-from rollyard.chat.parsers import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK
+from rollyard.chat.call_tags import CALL, END_CALL
+from rollyard.chat.parsers import PYTHON_TAG
+from rollyard.chat.reasoning import END_THINK, THINK
 
 # Unicode sets these code points aside for a program's own use, so real text does not hold them.
 _BREAK = "\ufdd0"
 """Inserted into the text of a special token to escape it. It encodes to nothing."""
 MARK = "\ufdd1"
 """A marker to put anywhere in a message, so as to find that place in the rendered text. It encodes to nothing."""
-_RESERVED_OR_SURROGATE = re.compile(f"[{_BREAK}{MARK}\ud800-\udfff]")
+SLOT = "\ufdd2"
+"""A marker for text that is rendered in place of other text, and is then replaced."""
+_RESERVED_OR_SURROGATE = re.compile(f"[{_BREAK}{MARK}{SLOT}\ud800-\udfff]")
 
 
 class Encoder:
@@ -27,7 +32,7 @@ class Encoder:
     matched special tokens. Rendering and encoding then go as usual, so ordinary text gets exactly the ids that the
     original tokenizer would give.
 
-    A "tag" is a special token, or any other added token in angle or square brackets, such as `<tool_response>`.
+    A "tag" is a special token, or any other added token in brackets or bars, such as `<tool_response>`.
     """
 
     def __init__(self, backend: Tokenizer) -> None:
@@ -38,12 +43,22 @@ class Encoder:
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
 
         added = backend.get_added_tokens_decoder().values()
-        special = {token.content for token in added if token.special}
-        tags = special | {token.content for token in added if re.fullmatch(r"<.+>|\[.+\]", token.content)}
-        self._escaped_in_prompts = _first_character_pattern(special - {THINK, END_THINK, CALL, END_CALL})
-        self._escaped_in_replies = _first_character_pattern(special - {THINK, END_THINK, CALL, END_CALL, PYTHON_TAG})
-        self._escaped_in_tool_results = _first_character_pattern(tags)
-        self._leading_tag = re.compile(rf"\s*({_any_of(tags)})")
+        self._special = {token.content for token in added if token.special}
+        bracketed = {token.content for token in added if re.fullmatch(r"<.+>|\[.+\]|｜.+｜", token.content)}
+        self.tags = frozenset(self._special | bracketed)
+        self._set_escaped(self._special)
+        self._escaped_in_tool_results = _first_character_pattern(self.tags)
+        self._leading_tag = re.compile(rf"\s*({_any_of(self.tags)})")
+
+    def with_control_tags(self, source: str) -> "Encoder":
+        """An encoder that also treats as special the tags in a template's source, but for plain XML tags.
+
+        DeepSeek's tokenizers do not mark even the tokens that begin a turn as special.
+        """
+        control = {tag for tag in self.tags - self._special if tag in source and not re.fullmatch(r"</?\w+>", tag)}
+        encoder = copy.copy(self)
+        encoder._set_escaped(self._special | control)
+        return encoder
 
     def escape_special_tokens(self, value: Any, role: str = "user") -> Any:
         """A copy of a string, list or dict with the special tokens escaped that this role may not write."""
@@ -58,6 +73,12 @@ class Encoder:
         if isinstance(value, list | tuple):
             return [self.escape_special_tokens(item, role) for item in value]
         return value
+
+    def escape_reply(self, text: str, markup: Iterable[str] = ()) -> str:
+        """A reply's text with its special tokens escaped, except where they are part of the `markup`."""
+        pieces = re.split(f"({_any_of(markup)})", text)
+        pieces[::2] = self.escape_special_tokens(pieces[::2], "assistant")
+        return "".join(pieces)
 
     def encode(self, text: str, *, after: str = "") -> list[int]:
         """The ids of rendered text.
@@ -79,6 +100,11 @@ class Encoder:
         match = self._leading_tag.match(text, position)
         return (match[1], match.end()) if match else ("", position)
 
+    def _set_escaped(self, tokens: set[str]) -> None:
+        in_prompts = tokens - {THINK, END_THINK, CALL, END_CALL}
+        self._escaped_in_prompts = _first_character_pattern(in_prompts)
+        self._escaped_in_replies = _first_character_pattern(in_prompts - {PYTHON_TAG})
+
     def _escape_pattern(self, role: str) -> re.Pattern[str]:
         if role == "tool":
             return self._escaped_in_tool_results
@@ -92,7 +118,7 @@ def _any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
-def _first_character_pattern(texts: set[str]) -> re.Pattern[str]:
+def _first_character_pattern(texts: Collection[str]) -> re.Pattern[str]:
     """A regex that matches the first character of each of the texts, wherever they occur, overlaps included."""
     first_characters = _any_of({text[0] for text in texts})
     return re.compile(f"(?={first_characters})(?={_any_of(texts)}).", flags=re.DOTALL)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from rollyard.chat.conversation import Conversation
 from rollyard.chat.encoding import MARK
 from rollyard.chat.messages import fingerprint
-from rollyard.chat.parsers import END_THINK, THINK, split_reasoning
+from rollyard.chat.reasoning import END_THINK, THINK, split_reasoning
 from rollyard.chat.template import Template
 from rollyard.errors import InputError, suggest
 from rollyard.records import Message, PolicyRequest, ToolSchema
@@ -61,6 +61,9 @@ class TeacherForcing:
         for count, token in enumerate(ids, 1):
             if token in self._template.stop:
                 return ids[:count]
+        if self._template.end_tags:  # GLM's turn ends with the token that begins the next one
+            after_calls, after_answer = self._template.end_tags
+            return ids + encoder.encode(after_calls if "tool_calls" in message else after_answer)
         raise InputError("the model's chat template ends a reply with no token at which the model would stop")
 
     def _render(self, message: Message) -> tuple[str, str]:
@@ -74,13 +77,13 @@ class TeacherForcing:
             return prompt_tail, finished.removeprefix(prompt)
 
         # The prompt ends with a reasoning block, open or empty, which the template leaves out of a finished turn.
-        header, think_tag, block = prompt.rpartition(THINK)
-        if not (think_tag and finished.startswith(header)):
+        syntax = self._template.syntax
+        header, opening, block = prompt.rpartition(syntax.reasoning.opening)
+        if not (opening and finished.startswith(header)):
             raise InputError("the model's chat template begins a finished reply differently from how it prompts one")
-        _, text = split_reasoning(finished.removeprefix(header))
-        if END_THINK not in block:
-            reasoning = self._template.encoder.escape_special_tokens(_reasoning_of(message), "assistant")
-            text = f"{reasoning}\n{END_THINK}\n\n{text}"
+        _, text = syntax.reasoning.split(finished.removeprefix(header), syntax.calls.tags)
+        if syntax.reasoning.closing not in block:
+            text = self._template.encoder.escape_reply(_reasoning_of(message)) + syntax.reasoning.end + text
         return prompt_tail, text
 
     def _check_tool_names(self, message: Message) -> None:

@@ -1,38 +1,34 @@
-"""A model's chat template. Rendering probe messages shows how the model ends turns, reasons and calls tools."""
+"""A model's chat template: it renders conversations, and knows how the model ends turns, reasons and calls tools."""
 
 import copy
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from jinja2 import TemplateError
-
-from rollyard.chat.encoding import MARK, Encoder
-from rollyard.chat.parsers import CALL, END_THINK, PARSERS, THINK, split_reasoning
-from rollyard.chat.prompted_tools import TemplateMessage, fold_system, with_prompted_tools, write_call
-from rollyard.chat.tool_calls import arguments_or_empty, function_call
+from rollyard.chat.call_tags import CALL
+from rollyard.chat.encoding import MARK, SLOT, Encoder
+from rollyard.chat.formats import FORMATS, NAME, V1_FORMATS
+from rollyard.chat.probing import probe
+from rollyard.chat.prompted_tools import TemplateMessage, with_prompted_results, with_prompted_schemas
+from rollyard.chat.reasoning import END_THINK, Channels, split_reasoning
+from rollyard.chat.renderer import RENDERING_ERRORS, Renderer
+from rollyard.chat.replies import ReplySyntax
+from rollyard.chat.system_messages import fold_system, join_leading_system, move_system_first
+from rollyard.chat.tool_calls import arguments_or_empty
 from rollyard.config import ToolFormat
 from rollyard.errors import InputError, Unavailable
-from rollyard.records import Message, ToolSchema
+from rollyard.records import Message, ToolCall, ToolSchema
 
-END_REASONING = f"\n{END_THINK}\n\n"
-"""The text that goes between a reply's reasoning and its answer."""
-_PROBE_USER: TemplateMessage = {"role": "user", "content": "ask"}
-_PROBE_TOOL: ToolSchema = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "probe-description",
-        "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "key"}}},
-    },
-}
-_PROBE_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
 _RENDERER_OPTIONS = ("self", "conversations", "messages")
 """Names that transformers uses to render a template, besides the parameters of `apply_chat_template`."""
-_RENDERING_ERRORS = (TemplateError, TypeError, ValueError)
-"""What a template raises for messages or variables that it cannot take."""
+
+
+class SampledReply(Message):
+    """A reply whose content holds its calls as the model wrote them, since a malformed one has no parts to render."""
+
+    calls_in_content: list[ToolCall]
 
 
 class Template:
@@ -58,6 +54,13 @@ class Template:
         self._tool_format = tool_format
         self.encoder = Encoder(tokenizer.backend_tokenizer)
         self._probe()
+        source = str(self._variables.get("chat_template") or tokenizer.chat_template)
+        self.encoder = self.encoder.with_control_tags(source + "".join(self.syntax.markup))
+        if self.syntax.calls_are_messages and self.call_format != self._traits.call_format:
+            raise InputError(
+                f'sampling.tool_format "{tool_format}" needs a chat template that writes it, and that of '
+                f'{tokenizer.name_or_path} does not: use "auto"'
+            )
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
         """The template with a request's variables laid over its own."""
@@ -71,31 +74,51 @@ class Template:
         template._probe()
         return template
 
+    def describe_tool_format(self) -> str:
+        """The format of calls that was chosen, and how much of the tools is prompted."""
+        if self.uses_prompted_tools:
+            return f"{self.call_format}, with prompted tools"
+        return self.call_format if self._traits.renders_schemas else f"{self.call_format}, with prompted schemas"
+
     def _probe(self) -> None:
-        """Find how the template, with its variables, writes system messages, reasoning, calls and the end of a turn."""
-        tool_format = self._tool_format
-        self._renders_system = "probe" in self._render_probe([{"role": "system", "content": "probe"}, _PROBE_USER])
-        reasoning_reply = {"role": "assistant", "content": "reply", "reasoning_content": "probe"}
-        self._renders_reasoning = "probe" in self._render_probe([_PROBE_USER, reasoning_reply])
+        """Find what the template does with its variables, and choose the format of calls and the end tokens."""
+        traits = probe(Renderer(self._tokenizer, self._variables), self.encoder.tags)
+        self._traits = traits
+        self._choose_tool_format()
+        self.syntax = ReplySyntax(traits.reasoning, FORMATS[self.call_format])
 
-        native_format = self._detect_call_format()
-        self.call_format = tool_format if tool_format in PARSERS else (native_format or "hermes")
-        """The name of the parser for this model's tool calls."""
-        has_parser = native_format is not None or tool_format in PARSERS
-        self.uses_prompted_tools = tool_format == "written" or not has_parser or not self._renders_tools()
-        """Whether tools are written into the message text, instead of being passed to the template."""
-
-        finished_turn = self._render_probe([_PROBE_USER, {"role": "assistant", "content": f"reply{MARK}"}])
-        self.end_of_turn, _ = self.encoder.tag_at(finished_turn, finished_turn.find(MARK) + 1)
-        end_tokens = [*self._model_stop, *self.encoder.encode(self.end_of_turn)]
+        end_tags = FORMATS[traits.call_format].end_tags if traits.call_format else ()
+        self.end_tags = end_tags if self.encoder.tags.issuperset(end_tags) else ()
+        """The tags that end a turn with calls and a turn without. Empty if it does not matter which token ends one."""
+        rendered_end, _ = self.end_of_reply(traits.finished_turn, traits.finished_turn.find(MARK) + 1)
+        self.end_of_turn = rendered_end or "".join(self.end_tags[1:])
+        end_tokens = [*self._model_stop, *self.encoder.encode("".join([self.end_of_turn, *self.end_tags]))]
         self.stop = frozenset(token for token in end_tokens if token is not None)
         """Every token that ends a turn."""
+
+    def _choose_tool_format(self) -> None:
+        traits = self._traits
+        chosen: str | None = self._tool_format
+        if chosen not in FORMATS:
+            chosen = traits.call_format if chosen == "auto" or traits.call_format in V1_FORMATS else None
+        self.call_format = chosen or "hermes"
+        """The name of the format of this model's tool calls."""
+
+        is_own_later_format = chosen is not None and chosen == traits.call_format and chosen not in V1_FORMATS
+        self._needs_tool_calls = is_own_later_format and traits.renders_calls
+        """Whether the template gets `tool_calls` even for a sampled reply. Many render results only after those."""
+        if is_own_later_format:
+            is_native = traits.renders_calls or traits.renders_results_after_text
+        else:
+            is_native = chosen is not None and traits.renders_schemas and traits.renders_results_after_text
+        self.uses_prompted_tools = self._tool_format == "written" or not is_native
+        """Whether schemas, calls and results are written into the message text, and not passed to the template."""
 
     def render(
         self,
         messages: Sequence[Message],
         tools: Sequence[ToolSchema],
-        marked: Iterable[int] = (),
+        marked: Collection[int] = (),
         *,
         prompt: bool = True,
     ) -> str:
@@ -103,33 +126,36 @@ class Template:
 
         The messages at the indices in `marked` end in a `MARK`. `prompt` adds the generation prompt for the next reply.
         """
-        prepared = [self._to_template_message(message) for message in messages]
-        for index in marked:
-            content = prepared[index]["content"]
-            # The mark goes before any trailing white space, so that the template can still trim that.
-            stripped = content.rstrip()
-            prepared[index]["content"] = stripped + MARK + content[len(stripped) :]
-        tools = self.encoder.escape_special_tokens(tools)
-        if self.uses_prompted_tools:
-            prepared = with_prompted_tools(prepared, tools, self.call_format)
-            tools = []
-        if not self._renders_system:
-            prepared = fold_system(prepared)
+        if not self._traits.renders_task:
+            raise Unavailable("the model's chat template leaves out the user's message, so the model would see no task")
+        prepared = []
+        bodies: dict[str, str] = {}
+        for index, given in enumerate(messages):
+            message = self._to_template_message(given, is_marked=index in marked)
+            if calls := message.pop("calls_in_content", None):
+                slot = f"{SLOT}{index}{SLOT}"
+                bodies[slot] = message["content"]
+                message |= {"content": "", "tool_calls": [_stand_in(call, slot) for call in calls]}
+            prepared.append(self._with_reasoning_placed(message))
         try:
-            return self._apply(prepared, tools, prompt=prompt)
-        except _RENDERING_ERRORS as error:
+            text = self._apply(prepared, self.encoder.escape_special_tokens(tools), prompt=prompt)
+        except RENDERING_ERRORS as error:
             roles = ", ".join(message["role"] for message in messages)
             raise Unavailable(f"the model's chat template refuses this conversation ({roles}): {error}") from None
+        for slot, body in bodies.items():
+            text = self._with_stand_ins_replaced(text, slot, body)
+        return text
 
     def with_start(self, prompt: str, messages: Sequence[Message], tools: Sequence[ToolSchema], start: str) -> str:
         """The rendered `prompt` of `messages`, changed so that the model goes on from the `start` of its reply.
 
         The start stays as it is, where a template would trim its white space or close its reasoning.
         """
-        start = str(self.encoder.escape_special_tokens(start, "assistant"))
-        reasoning, _ = split_reasoning(start)
-        if reasoning is not None:
-            return prompt + (_without_open_think(start, prompt) if opens_reasoning(prompt) else start)
+        start = self.encoder.escape_reply(start, self.syntax.markup)
+        if not self.syntax.begins_with_answer(start):
+            if self.syntax.opens_reasoning(prompt):
+                start = _without_opening(start, prompt, self.syntax.reasoning.opening)
+            return prompt + start
 
         # Some templates put text between the generation prompt and the answer, such as an empty `<think>` block.
         # Only the text after the last message changes: a template may write earlier ones differently before a reply.
@@ -144,76 +170,123 @@ class Template:
 
     def begin_call(self, name: str | None) -> str:
         """The text that starts a tool call: up to the tool's name or, if `name` is given, up to its arguments."""
-        call = write_call(self.call_format, "\0", {})  # NUL is a placeholder for the name; JSON writes it as \u0000
+        beginning = self.syntax.calls.beginning
         if not self.uses_prompted_tools:  # Qwen's and Hermes' own templates put a newline after the tag
-            call = call.replace(f"{CALL}{{", f"{CALL}\n{{")
-        before_name, _, after_name = call.replace("\\u0000", "\0").partition("\0")
+            beginning = beginning.replace(f"{CALL}{{", f"{CALL}\n{{")
         if not name:
-            return before_name
-        before_arguments = re.split(r" \{\}|</function>", after_name)[0]
-        return f"{before_name}{self.encoder.escape_special_tokens(name)}{before_arguments}"
+            return beginning.partition(NAME)[0]
+        return beginning.replace(NAME, self.encoder.escape_special_tokens(name))
 
-    def _to_template_message(self, given: Message) -> TemplateMessage:
-        """Convert an OpenAI-style message for a template: arguments as a dict, and content always a string."""
+    def end_of_reply(self, text: str, position: int) -> tuple[str, int]:
+        """The tag that ends the turn whose text ends at `position`, and where it ends. With none, "" and `position`."""
+        channels = self._traits.reasoning
+        closes_message = isinstance(channels, Channels) and channels.closes_last_message
+        if closes_message and text.startswith(channels.closing, position):
+            position += len(channels.closing)
+        return self.encoder.tag_at(text, position)
+
+    def _to_template_message(self, given: Message, *, is_marked: bool) -> TemplateMessage:
+        """Convert an OpenAI-style message for a template: escaped, with arguments as a dict and content as text."""
         message: TemplateMessage = {key: value for key, value in given.items() if value is not None and value != []}
-        message.setdefault("content", "")
+        content = message.pop("content", "")
         if "tool_calls" in message:
             message["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
-        if "reasoning_content" in message and not self._renders_reasoning:
-            message["content"] = f"{THINK}\n{message.pop('reasoning_content')}{END_REASONING}{message['content']}"
-        if message["role"] == "assistant" and self._renders_reasoning:
-            _, answer = split_reasoning(message["content"])
-            if END_THINK in answer:  # in a call's argument, where Qwen's templates would split the content
-                message.setdefault("reasoning_content", "")
-        return dict(self.encoder.escape_special_tokens(message, message["role"]))
+        if message["role"] == "assistant":
+            message = self._to_template_reply(message, content, was_sampled="calls_in_content" in given)
+        else:
+            message = self.encoder.escape_special_tokens(message | {"content": content}, message["role"])
+        if is_marked:
+            # The mark goes before any trailing white space, so that the template can still trim that.
+            stripped = message["content"].rstrip()
+            message["content"] = stripped + MARK + message["content"][len(stripped) :]
+        return message
+
+    def _to_template_reply(self, message: TemplateMessage, content: str, *, was_sampled: bool) -> TemplateMessage:
+        """An escaped reply. It has `calls_in_content` only if the template must also be given them as `tool_calls`."""
+        if not (was_sampled or self.syntax.uses_think_tags or "reasoning_content" in message):
+            reasoning, answer = split_reasoning(content)
+            if reasoning is not None:
+                message["reasoning_content"] = reasoning
+                content = answer
+        markup = self.syntax.body_markup if "calls_in_content" in message else self.syntax.calls.markup
+        reply: TemplateMessage = self.encoder.escape_special_tokens(message, "assistant")
+        reply["content"] = self.encoder.escape_reply(content, markup)
+        if "tool_calls" in reply and not self._can_render_calls(reply):
+            calls = reply.pop("tool_calls")
+            reply["content"] = self.syntax.write_body(reply["content"], [call["function"] for call in calls])
+            reply["calls_in_content"] = calls
+        if not self._needs_tool_calls:
+            reply.pop("calls_in_content", None)
+        return reply
+
+    def _can_render_calls(self, reply: TemplateMessage) -> bool:
+        """Whether the template can be left to write the `tool_calls` of a reply that was not sampled."""
+        if self._needs_tool_calls:
+            return self._traits.renders_prose_with_calls or not reply["content"]
+        is_known_by_tokens = self.call_format == self._traits.call_format and self.call_format not in V1_FORMATS
+        return not (self.uses_prompted_tools or is_known_by_tokens)
+
+    def _with_reasoning_placed(self, message: TemplateMessage) -> TemplateMessage:
+        """The message with its reasoning under the key that the template reads, or else at the start of its content."""
+        key = self._traits.reasoning_key
+        reasoning = message.pop("reasoning_content", None)
+        if key and reasoning is not None:
+            message[key] = reasoning
+        elif reasoning is not None:
+            message["content"] = (
+                self.syntax.reasoning.start + reasoning + self.syntax.reasoning.end + message["content"]
+            )
+        elif key and message["role"] == "assistant" and END_THINK in split_reasoning(message["content"])[1]:
+            message[key] = ""  # the tag is in a call's argument, where Qwen's templates would split the content
+        if self._traits.renders_empty_content and "tool_calls" in message and not message["content"]:
+            del message["content"]
+        return message
 
     def _apply(self, messages: Sequence[TemplateMessage], tools: Sequence[ToolSchema], *, prompt: bool) -> str:
-        options = {**self._variables, "tools": list(tools) or None, "add_generation_prompt": prompt, "tokenize": False}
-        return str(self._tokenizer.apply_chat_template(messages, **options))
+        """Render escaped messages and tools, after writing into the messages what the template would leave out."""
+        traits = self._traits
 
-    def _render_probe(self, messages: Sequence[TemplateMessage], tools: Sequence[ToolSchema] = ()) -> str:
-        """Render probe messages, or return "" if the template rejects them."""
-        with suppress(*_RENDERING_ERRORS):
-            return self._apply(messages, tools, prompt=False)
-        return ""
+        def apply(messages: Sequence[TemplateMessage], tools: Sequence[ToolSchema]) -> str:
+            if not traits.renders_system:
+                messages = fold_system(messages)
+            return traits.renderer.apply(messages, tools, prompt=prompt)
 
-    def _renders_tools(self) -> bool:
-        """Whether the template renders tool schemas, and tool results after a reply whose calls are in `content`."""
-        result = {"role": "tool", "tool_call_id": "call00001", "name": "probe", "content": "probe-result"}
-        text = self._render_probe([_PROBE_USER, {"role": "assistant", "content": "reply"}, result], [_PROBE_TOOL])
-        return "probe-description" in text and "probe-result" in text
+        if not traits.renders_late_system:
+            messages = move_system_first(messages)
+        if not traits.renders_two_systems:
+            messages = join_leading_system(messages)
+        if self.uses_prompted_tools:
+            messages = with_prompted_results(messages)
+        elif not tools:
+            return apply(messages, [])
+        elif traits.renders_schemas:
+            with suppress(*RENDERING_ERRORS):  # gpt-oss's and Gemma 4's templates fail on some valid schemas
+                return apply(messages, tools)
+        return apply(with_prompted_schemas(messages, tools, self.syntax), [])
 
-    def _detect_call_format(self) -> str | None:
-        """The name of the parser that can read a tool call rendered by the template, or None."""
-        text_reply = {"role": "assistant", "content": MARK}
-        call_reply = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
-        with_text = self._render_probe([_PROBE_USER, text_reply], [_PROBE_TOOL])
-        with_call = self._render_probe([_PROBE_USER, call_reply], [_PROBE_TOOL])
-
-        # The text around the mark is the template's framing of a reply. Without that, the call is what is left.
-        head, _, tail = with_text.partition(MARK)
-        call_start = len(head) if with_call.startswith(head) else with_call.rfind(_PROBE_USER["content"])
-        call_text = with_call[call_start:].removesuffix(tail)
-
-        expected = [function_call("probe", '{"key": "value"}')]
-        for name, parse in PARSERS.items():
-            _, calls = parse(call_text, [_PROBE_TOOL])
-            if calls == expected:
-                return name
-        return None
+    def _with_stand_ins_replaced(self, text: str, slot: str, body: str) -> str:
+        """Rendered text, with the `body` of a reply in place of the calls whose argument is `slot`."""
+        if slot not in text:  # the template has dropped that reply
+            return text
+        span = self.syntax.calls.span(text, text.find(slot), text.rfind(slot))
+        if not span:
+            raise Unavailable("the model's chat template writes tool calls in more than one format")
+        start, end = span
+        return text[:start] + body + text[end:]
 
 
-def opens_reasoning(prompt: str) -> bool:
-    """Whether the model's first token after this prompt is part of its reasoning."""
-    return prompt.rstrip().endswith(THINK)
-
-
-def _without_open_think(start: str, prompt: str) -> str:
-    """A reply's start, without the `<think>` and the white space after it that the prompt already ends with."""
-    if not start.lstrip().startswith(THINK):
+def _without_opening(start: str, prompt: str, opening: str) -> str:
+    """A reply's start, without the tag that opens reasoning and the white space after it that the prompt ends with."""
+    if not start.lstrip().startswith(opening):
         return start
-    _, _, space = prompt.rpartition(THINK)
-    return start.lstrip().removeprefix(THINK).removeprefix(space)
+    _, _, space = prompt.rpartition(opening)
+    return start.lstrip().removeprefix(opening).removeprefix(space)
+
+
+def _stand_in(call: dict[str, Any], slot: str) -> dict[str, Any]:
+    """A well-formed call for the template to render. It has the id and name of `call`, which a result may repeat."""
+    name = re.sub(r"[^\w.-]", "", call["function"]["name"]) or "unknown"
+    return call | {"function": {"name": name, "arguments": {"key": slot}}}
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:

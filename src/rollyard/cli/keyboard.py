@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 
 from rollyard.base.concurrency import in_new_thread
 from rollyard.chat.messages import assistant_message, common_prefix_length, fingerprint
-from rollyard.chat.parsers import parse_hermes, split_reasoning
+from rollyard.chat.parsers import parse_hermes
+from rollyard.chat.reasoning import split_reasoning
 from rollyard.chat.tool_calls import function_call
 from rollyard.cli.terminal import out, plain, say
 from rollyard.cli.views import show_messages

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rollyard.base.deadlines import paused
 from rollyard.base.event_loop import on_shared_loop
 from rollyard.base.textfiles import last_json_object
-from rollyard.chat.parsers import split_reasoning
+from rollyard.chat.reasoning import split_reasoning
 from rollyard.errors import InputError, RollyardError, Unavailable, read_secret
 from rollyard.records import Episode, Score
 

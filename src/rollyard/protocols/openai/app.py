@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from rollyard.base.http_server import BodyLimit
-from rollyard.chat.parsers import split_reasoning
+from rollyard.chat.reasoning import split_reasoning
 from rollyard.errors import RollyardError, one_line
 from rollyard.protocols.openai.requests import ApiError, ChatRequest, read_request
 from rollyard.records import Message, Usage
@@ -136,7 +136,7 @@ def _without_prefill(reply: Message, prefill: Message | None) -> Message:
     """What the model has added to a prefill. As with vLLM, the client gets only that."""
     if not prefill:
         return reply
-    inline_reasoning, text = split_reasoning(prefill["content"])
+    inline_reasoning, text = split_reasoning(prefill["content"], was_cut=True)
     added = reply.copy()
     added["content"] = _text_after(text, reply["content"])
     if "reasoning_content" in reply:

@@ -15,7 +15,7 @@ import anyio
 from rollyard.base.http_client import JsonClient, RequestRejected
 from rollyard.chat.completions import ChatCompletion, read_chat_completion
 from rollyard.chat.messages import assistant_message
-from rollyard.chat.parsers import END_THINK, THINK, split_reasoning
+from rollyard.chat.reasoning import END_THINK, THINK, split_reasoning
 from rollyard.config import Sampling
 from rollyard.errors import RollyardError, Unavailable
 from rollyard.records import ContextOverflow, Message, PolicyRequest, Turn, Usage
@@ -165,7 +165,7 @@ class _ApiPolicySession:
         if prompt_tokens >= max_context:
             return ContextOverflow(f"it has {prompt_tokens} tokens, and limits.tokens allows {max_context}")
 
-        inline_reasoning, text = split_reasoning(completion.text)
+        inline_reasoning, text = split_reasoning(completion.text, was_cut=completion.finish == "length")
         reasoning = completion.reasoning or inline_reasoning
         message = assistant_message(text, reasoning, completion.calls, first_id=self.num_tool_calls)
         self.num_tool_calls += len(completion.calls)

@@ -1,0 +1,208 @@
+"""The ways in which models set their reasoning apart: between two tags, or in a message of its own."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from rollyard.chat.call_tags import COMMON_CALL_TAGS, CUT, CallTags
+
+THINK = "<think>"
+END_THINK = "</think>"
+
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    """Reasoning between an opening and a closing tag."""
+
+    opening: str
+    closing: str
+    start: str
+    """The text that goes before the reasoning: the opening tag and any white space."""
+    end: str
+    """The text that goes after it."""
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """The tags that a model writes around its reasoning."""
+        return self.opening, self.closing
+
+    def split(
+        self, text: str, calls: CallTags, *, starts_in_reasoning: bool = False, was_cut: bool = False
+    ) -> tuple[str | None, str]:
+        """Split a reply into its reasoning (None if it has none) and the rest.
+
+        A closing tag with no opening one ends reasoning too. A tag in a call's argument is only text.
+        """
+        first_tag = calls.find(text, 0, self.opening, self.closing, was_cut=was_cut)
+        if starts_in_reasoning or text.startswith(self.closing, first_tag):
+            text = self.opening + text
+        blocks = []
+        rest = []
+        position = 0
+        while position < len(text):
+            start = calls.find(text, position, self.opening, calls.opening, was_cut=was_cut)
+            if text.startswith(self.opening, start):
+                end = text.find(self.closing, start)
+                if end < 0:
+                    end = len(text)
+                rest.append(text[position:start])
+                blocks.append(text[start + len(self.opening) : end].strip())
+                position = end + len(self.closing)
+            else:  # a call, which is kept whole even if it is malformed
+                end = calls.end_of_call(text, start, was_cut=was_cut)
+                rest.append(text[position:end])
+                position = end
+        if not blocks:
+            return None, text
+        return "\n\n".join(blocks), "".join(rest).strip()
+
+
+Kind: TypeAlias = Literal["reasoning", "text", "call"]
+
+
+class Segment(NamedTuple):
+    """One of the messages of a reply that is written in channels."""
+
+    kind: Kind
+    header: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Channels:
+    """A reply as a series of messages. Each has a header, which says if it is reasoning, text or a call."""
+
+    opening: str
+    """The header of reasoning."""
+    closing: str
+    """The tag that ends a message when another follows."""
+    next_message: str
+    """The text that begins a message. For a reply's first message, it is in the prompt."""
+    answer_header: str
+    preamble_header: str
+    """The header of text that comes before a call."""
+    header: str
+    """A regex for any header."""
+    kind_of: Callable[[str], Kind]
+    """Takes a header."""
+    header_tags: tuple[str, ...]
+    closes_last_message: bool = False
+
+    @property
+    def start(self) -> str:
+        """The text that goes before the reasoning."""
+        return self.opening
+
+    @property
+    def end(self) -> str:
+        """The text that goes after the reasoning, and between any two messages."""
+        return self.closing + self.next_message
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """The tags that a model writes. A message's start counts only with its role, so that no other can be forged."""
+        return self.end, *self.header_tags
+
+    def segments(self, text: str, *, was_cut: bool = False) -> list[Segment]:
+        """A reply's messages. One with no header is text."""
+        header_pattern = self.header if was_cut else self.header.replace(CUT, "(?!)")
+        closing = re.escape(self.closing)
+        next_message = re.escape(self.next_message)
+        segments = []
+        for message in filter(None, re.split(rf"{closing}(?:\s*{next_message})?|{next_message}", text)):
+            if header := re.match(header_pattern, message, re.DOTALL):
+                segments.append(Segment(self.kind_of(header[0]), header[0], message[header.end() :]))
+            else:
+                segments.append(Segment("text", "", message))
+        return segments
+
+    def split(
+        self, text: str, calls: CallTags, *, starts_in_reasoning: bool = False, was_cut: bool = False
+    ) -> tuple[str | None, str]:
+        """Split a reply into its reasoning (None if it has none) and its other messages, with their headers."""
+        segments = self.segments(self.opening + text if starts_in_reasoning else text, was_cut=was_cut)
+        blocks = [segment.text.strip() for segment in segments if segment.kind == "reasoning"]
+        others = [segment for segment in segments if segment.kind != "reasoning"]
+        rest = self.join(
+            [segment.header + segment.text for segment in others if segment.text or segment.kind == "call"]
+        )
+        return "\n\n".join(blocks) if blocks else None, rest
+
+    def join(self, messages: Sequence[str]) -> str:
+        """The text of a reply with these messages, each of which begins with its header."""
+        last_closing = self.closing if messages and self.closes_last_message else ""
+        return self.end.join(messages) + last_closing
+
+    def without_headers(self, text: str) -> str:
+        """The text of a reply's messages. A call keeps its header, which is what names it."""
+        segments = self.segments(text)
+        return "\n\n".join(header + text if kind == "call" else text for kind, header, text in segments)
+
+
+ReasoningSyntax: TypeAlias = ReasoningTags | Channels
+
+
+def recipient(header: str) -> str:
+    """The name after `to=` in a header, if any."""
+    match = re.search(r"to=([^\s<]*)", header)
+    return match[1] if match else ""
+
+
+def _harmony_kind(header: str) -> Kind:
+    if "to=" in header and recipient(header) not in ("user", "assistant"):
+        return "call"
+    return "reasoning" if re.search(r"<\|channel\|>\s*analysis", header) else "text"
+
+
+def _muse_kind(header: str) -> Kind:
+    if recipient(header) == "self":
+        return "reasoning"
+    return "text" if recipient(header) in ("user", "commentary") else "call"
+
+
+def _inkling_kind(header: str) -> Kind:
+    if header.endswith("<|content_thinking|>"):
+        return "reasoning"
+    return "call" if header.endswith("<|content_invoke_tool_json|>") else "text"
+
+
+THINK_TAGS = ReasoningTags(THINK, END_THINK, start=f"{THINK}\n", end=f"\n{END_THINK}\n\n")
+MISTRAL_TAGS = ReasoningTags("[THINK]", "[/THINK]", start="[THINK]", end="[/THINK]")
+GEMMA_TAGS = ReasoningTags("<|channel>thought", "<channel|>", start="<|channel>thought\n", end="\n<channel|>")
+HARMONY_CHANNELS = Channels(
+    opening="<|channel|>analysis<|message|>",
+    closing="<|end|>",
+    next_message="<|start|>assistant",
+    answer_header="<|channel|>final<|message|>",
+    preamble_header="<|channel|>commentary<|message|>",
+    header=r"\s*(?:to=|<\|channel\|>|(?=<\|message\|>)).*?(?:<\|message\|>|(?!.))",
+    kind_of=_harmony_kind,
+    header_tags=("<|channel|>", "<|constrain|>", "<|message|>"),
+)
+MUSE_CHANNELS = Channels(
+    opening=" to=self<|message|>",
+    closing="<|eom|>",
+    next_message="<|start|>assistant",
+    answer_header=" to=user<|message|>",
+    preamble_header=" to=commentary<|message|>",
+    header=r"\s*to=.*?(?:<\|message\|>|(?!.))",
+    kind_of=_muse_kind,
+    header_tags=("<|message|>",),
+)
+INKLING_CHANNELS = Channels(
+    opening="<|content_thinking|>",
+    closing="<|end_message|>",
+    next_message="<|message_model|>",
+    answer_header="<|content_text|>",
+    preamble_header="<|content_text|>",
+    header=rf"[\w.-]*+(?:<\|content_(?:thinking|text|invoke_tool_json)\|>|{CUT})",
+    kind_of=_inkling_kind,
+    header_tags=("<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"),
+    closes_last_message=True,
+)
+
+
+def split_reasoning(text: str, *, was_cut: bool = False) -> tuple[str | None, str]:
+    """Split text into the reasoning in its `<think>` tags (None if it has none) and the rest."""
+    return THINK_TAGS.split(text, COMMON_CALL_TAGS, was_cut=was_cut)

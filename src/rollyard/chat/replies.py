@@ -1,0 +1,112 @@
+"""A model's syntax for replies: its way of reasoning together with the format of its calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rollyard.chat.formats import CallFormat
+from rollyard.chat.parsers import Tools
+from rollyard.chat.reasoning import END_THINK, THINK, THINK_TAGS, Channels, ReasoningSyntax
+from rollyard.records import FunctionCall
+
+
+class Reply(NamedTuple):
+    """The parts of a reply's text."""
+
+    reasoning: str | None
+    body: str
+    """The text without the reasoning. Any calls are in it as the model wrote them."""
+    prose: str
+    """The body without the calls."""
+    calls: list[FunctionCall]
+
+
+@dataclass(frozen=True)
+class ReplySyntax:
+    """Reads and writes the text of replies."""
+
+    reasoning: ReasoningSyntax
+    calls: CallFormat
+
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """The tags that a model writes inside a reply."""
+        return *self.reasoning.markup, *self.calls.markup
+
+    @property
+    def signals(self) -> tuple[str, ...]:
+        """The texts that change how what follows them is read, so that no part of one may be streamed."""
+        headers = (self.reasoning.next_message, " to=", "to=") if isinstance(self.reasoning, Channels) else ()
+        return *self.markup, *THINK_TAGS.markup, self.calls.tags.opening, *headers
+
+    @property
+    def body_markup(self) -> tuple[str, ...]:
+        """The tags that a body with calls is written with."""
+        channels = self.calls.reasoning
+        return (*channels.markup, channels.closing) if isinstance(channels, Channels) else self.calls.markup
+
+    @property
+    def calls_are_messages(self) -> bool:
+        return isinstance(self.calls.reasoning, Channels)
+
+    @property
+    def uses_think_tags(self) -> bool:
+        return self.reasoning.opening == THINK
+
+    def read(self, text: str, tools: Tools, *, starts_in_reasoning: bool = False, was_cut: bool = False) -> Reply:
+        """Parse a reply. With no tools it has no calls. `was_cut` says that the model has not ended it."""
+        tags = self.calls.tags
+        reasoning, body = self.reasoning.split(text, tags, starts_in_reasoning=starts_in_reasoning, was_cut=was_cut)
+        if self.calls_are_messages:
+            prose, calls = self.calls.parse(body, tools)
+            if tools and calls:
+                return Reply(reasoning, body, prose, calls)
+            tools = []
+        if isinstance(self.reasoning, Channels):
+            body = self.reasoning.without_headers(body)
+        if reasoning is None and not self.uses_think_tags:  # a prompt may ask any model for them
+            reasoning, body = THINK_TAGS.split(body, tags, was_cut=was_cut)
+        prose, calls = self.calls.parse(body, tools) if tools else (body, [])
+        return Reply(reasoning, body, prose, calls)
+
+    def write_body(self, prose: str, calls: Sequence[dict[str, Any]]) -> str:
+        """The body of a reply with these calls, each of which has a name and a dict of arguments."""
+        texts = [self.calls.write(call["name"], call["arguments"]) for call in calls]
+        channels = self.calls.reasoning
+        if isinstance(channels, Channels):
+            return channels.join([channels.preamble_header + prose, *texts] if prose else texts)
+        return "\n".join([prose, *texts] if prose else texts)
+
+    def opens_reasoning(self, prompt: str) -> bool:
+        """Whether the model's first token after this prompt is part of its reasoning."""
+        return prompt.rstrip().endswith(self.reasoning.opening)
+
+    def respell(self, start: str) -> str:
+        """The start of a reply, with the model's own syntax in place of a leading `<think>` block, open or closed."""
+        if self.uses_think_tags or not start.lstrip().startswith(THINK):
+            return start
+        reasoning, closing, answer = start.lstrip().removeprefix(THINK).partition(END_THINK)
+        if not closing:
+            return self.reasoning.start + reasoning.lstrip()
+        header = self.reasoning.answer_header if isinstance(self.reasoning, Channels) else ""
+        return f"{self.reasoning.start}{reasoning.strip()}{self.reasoning.end}{header}{answer.lstrip()}"
+
+    def begins_with_answer(self, start: str) -> bool:
+        """Whether the start of a reply is the start of its answer, and not of reasoning or of a message's header."""
+        if isinstance(self.reasoning, Channels):
+            return not any(segment.header for segment in self.reasoning.segments(start)[:1])
+        reasoning, _ = self.reasoning.split(start, self.calls.tags, was_cut=True)
+        return reasoning is None
+
+    def before_call(self, start: str, *, starts_in_reasoning: bool) -> str:
+        """The text that must follow the start of a reply before a call can: the end of its reasoning or its message."""
+        syntax = self.reasoning
+        is_in_reasoning = starts_in_reasoning or start.rfind(syntax.opening) > start.rfind(syntax.closing)
+        if not isinstance(syntax, Channels):
+            return syntax.end if is_in_reasoning else ""
+        if self.calls_are_messages:
+            return syntax.end if start else ""
+        # A prompted call is part of the answer.
+        if is_in_reasoning:
+            return syntax.end + syntax.answer_header
+        return "" if start else syntax.answer_header
