@@ -210,6 +210,7 @@ def test_a_random_model_has_consistent_logprobs_and_no_signal(check_with_model):
     report = check_with_model()
     assert kinds(report) == {"warning signal", "warning calls", "warning truncation"}
     measured = report["measurements"]
+    assert measured["tool_format"] == "hermes, with prompted tools"
     assert measured["groups_with_signal"] == 0
     assert measured["valid_calls"] is None
     assert measured["tree_gap"] < 1e-4

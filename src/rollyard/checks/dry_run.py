@@ -44,6 +44,8 @@ class DryRunMeasurements:
     """The largest difference in log-probability between the sampler and the learner."""
     step_seconds: float
     step_bytes: int
+    tool_format: str
+    """The format of calls that was chosen for the model, and whether its tools are prompted."""
 
 
 async def dry_run(
@@ -54,6 +56,7 @@ async def dry_run(
     tasks: TaskSet,
     callback: Callback,
     functions: Mapping[str, Callable[..., Any]],
+    tool_format: str,
 ) -> tuple[list[Finding], DryRunMeasurements]:
     """Play one step's episodes and compute their gradient, leaving the weights as they are.
 
@@ -92,6 +95,7 @@ async def dry_run(
         logprob_gap=max(logprob_gaps, default=None),
         step_seconds=seconds,
         step_bytes=used_bytes,
+        tool_format=tool_format,
     )
     has_tools = False
     if with_turns := next((episode for episode in episodes if episode.turns), None):

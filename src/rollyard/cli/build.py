@@ -150,6 +150,7 @@ def _show_measurements(measured: "DryRunMeasurements") -> None:
     """Print what the dry run of a step measured."""
     print_fields(
         {
+            "tool format": measured.tool_format,
             "groups with signal": f"{measured.groups_with_signal:.0%}",
             "calls that work": None if measured.valid_calls is None else f"{measured.valid_calls:.0%}",
             "gap, tree vs. padded": _format_gap(measured.tree_gap),

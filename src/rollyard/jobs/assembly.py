@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+log = logging.getLogger(__name__)
+
 _INTERRUPT_GRACE_SECONDS = 20
 _SHUTDOWN_TIMEOUT_SECONDS = 10
 
@@ -91,7 +93,9 @@ async def limited_to_vllm(tokenizer_info: "TokenizerInfo", vllm: VllmSampler) ->
 
 def token_policy(tokenizer_info: "TokenizerInfo", sampler: Sampler, settings: Settings) -> TokenPolicy:
     """Build the policy that renders messages with the model's chat template and samples its replies from `sampler`."""
-    return TokenPolicy(template(tokenizer_info, settings), sampler, settings.sampling, tokenizer_info.context_length)
+    chat_template = template(tokenizer_info, settings)
+    log.info("Tool format: %s", chat_template.describe_tool_format())
+    return TokenPolicy(chat_template, sampler, settings.sampling, tokenizer_info.context_length)
 
 
 def template(tokenizer_info: "TokenizerInfo", settings: Settings) -> Template:

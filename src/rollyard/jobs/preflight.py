@@ -158,7 +158,8 @@ async def _check_with_model(
     if checkpoint:
         await learner.restore(checkpoint, 0)
     runner = LocalRolloutRunner(policy, settings.rewards, prompt)
+    tool_format = policy.template.describe_tool_format()
     dry_run_findings, measurements = await dry_run(
-        settings, loaded.model, learner, runner, environment.training, callback, functions
+        settings, loaded.model, learner, runner, environment.training, callback, functions, tool_format
     )
     return [*findings, *dry_run_findings], measurements

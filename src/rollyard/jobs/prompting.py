@@ -46,9 +46,12 @@ def of_folder(model: str) -> Prompting:
     """How an export, or a copy of a checkpoint, was prompted. An export's variables are in its chat template."""
     folder = Path(model)
     if folder.is_absolute() and (folder / PROGRESS).is_file():
-        if recorded := read_progress(folder).get("prompting"):
-            return Prompting(**recorded)
-        log.warning("%s does not say how it was prompted in training. Name its run, or give the same settings", folder)
+        progress = read_progress(folder)
+        if not progress.get("prompting"):
+            log.warning(
+                "%s does not say how it was prompted in training. Name its run, or give the same settings", folder
+            )
+        return Prompting.from_stored(progress)
     record = read_export(folder)
     return Prompting(record.system_prompt, tool_format=record.tool_format)
 
@@ -137,7 +140,9 @@ def _not_given(trained: Prompting, given: Settings) -> Prompting:
 def _setting_names(prompting: Prompting) -> list[str]:
     """The names of the settings that are not at their defaults."""
     names = [f"sampling.template.{name}" for name in prompting.template]
-    if prompting.tool_format != "auto":
+    if prompting.tool_format == "auto_v1":  # which the user never chose, and so has to be told
+        names.append('sampling.tool_format = "auto_v1"')
+    elif prompting.tool_format != "auto":
         names.append("sampling.tool_format")
     if prompting.system_prompt:
         names.append("system_prompt_file")

@@ -1,10 +1,11 @@
 """How a model was prompted in training, and how an exported folder records that."""
 
 import json
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -15,6 +16,8 @@ from rollyard.store.adapters import CHAT_TEMPLATE, NAMED_CHAT_TEMPLATES, read_ch
 from rollyard.store.files import read_json, write_json
 
 FILE = "rollyard.json"
+TOOL_FORMATS = 2
+"""The version of the formats that "auto" chooses from. A record of a tool format that lacks it is of version 1."""
 _SET_FOR_EACH_CALL = ("messages", "tools", "add_generation_prompt")
 """Template variables on which a run's settings have no effect."""
 
@@ -34,6 +37,23 @@ class Prompting:
         sampling = values.get("sampling", {})
         return Prompting(system_prompt, sampling.get("template", {}), sampling.get("tool_format", "auto"))
 
+    def as_stored(self) -> dict[str, Any]:
+        """The keys that a checkpoint's record gets."""
+        return {"prompting": asdict(self), "tool_formats": TOOL_FORMATS}
+
+    @staticmethod
+    def from_stored(record: Mapping[str, Any]) -> "Prompting":
+        """The inverse of `as_stored`. The first release stored nothing."""
+        stored = Prompting(**record.get("prompting") or {})
+        return (
+            stored if "tool_formats" in record else replace(stored, tool_format=as_first_detected(stored.tool_format))
+        )
+
+
+def as_first_detected(tool_format: ToolFormat) -> ToolFormat:
+    """Today's name for a setting that was stored with no `TOOL_FORMATS`, when "auto" knew fewer formats."""
+    return "auto_v1" if tool_format == "auto" else tool_format
+
 
 @dataclass(frozen=True)
 class ExportRecord:
@@ -49,17 +69,34 @@ def write_export(folder: Path, prompting: Prompting, preamble: list[Message]) ->
     """Add to a checkpoint's copy how it was prompted. The variables become its chat template's defaults."""
     if prompting.template:
         _write_chat_templates(folder, prompting.template)
-    write_json(folder / FILE, vars(ExportRecord(prompting.system_prompt, prompting.tool_format, preamble)))
+    record = ExportRecord(prompting.system_prompt, prompting.tool_format, preamble)
+    write_json(folder / FILE, vars(record) | {"tool_formats": TOOL_FORMATS})
 
 
 def read_export(folder: Path) -> ExportRecord:
     """The record in an exported folder. It is empty for any other model."""
-    if not (folder.is_absolute() and (folder / FILE).is_file()):
+    if not folder.is_absolute():
         return ExportRecord()
+    if not (folder / FILE).is_file():
+        return _read_model_card(folder / "README.md")
+    stored = read_json(folder / FILE)
     try:
-        return TypeAdapter(ExportRecord).validate_python(read_json(folder / FILE))
+        record = TypeAdapter(ExportRecord).validate_python(stored)
     except ValidationError:
         raise InputError(f"{folder / FILE} is damaged: export the run again") from None
+    return record if "tool_formats" in stored else replace(record, tool_format=as_first_detected(record.tool_format))
+
+
+def _read_model_card(card: Path) -> ExportRecord:
+    """The tool format of an export of the first release, which has it only among the settings in its model card."""
+    text = card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
+    settings = text.rpartition("## Settings")[2]
+    match = re.search(r'^tool_format = "(\w+)"$', settings, re.MULTILINE)
+    if "tags: [rollyard]" not in text or not match or match[1] not in get_args(ToolFormat):
+        return ExportRecord()
+    tool_format = cast(ToolFormat, match[1])
+    is_of_first_release = "\nmethod = " not in settings  # a later export may have lost its record
+    return ExportRecord(tool_format=as_first_detected(tool_format) if is_of_first_release else tool_format)
 
 
 def _write_chat_templates(folder: Path, variables: Mapping[str, Any]) -> None:

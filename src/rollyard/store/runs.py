@@ -34,6 +34,7 @@ from rollyard.store.episodes import Episodes
 from rollyard.store.files import FORMAT, Damaged, append_line, encode, read_json, read_lines, write_json, write_text
 from rollyard.store.integrity import MISSING, damage_of, fingerprint
 from rollyard.store.logs import CARRIAGE_RETURN
+from rollyard.store.prompting import TOOL_FORMATS, as_first_detected
 from rollyard.store.verification import TO_RESUME, Part, damage_to, refusal
 
 PROCESS_DIED = "Its process died: it was killed, ran out of memory, or the machine restarted"
@@ -47,6 +48,7 @@ _DERIVED_FIELDS = ("folder", "weights")
 _UNREADABLE = (Damaged, ValidationError, FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 _SETTINGS_END = "# end"
 _SETTINGS_NOTE = f'# Without its line "{_SETTINGS_END}", this file counts as cut short.'
+_TOOL_FORMATS_LINE = f"# tool_formats = {TOOL_FORMATS}"
 _STEP_KEYS = {"step", "seconds", "training_seconds", "version", "loss", "grad_norm", "trained_tokens"}
 _SFT_STEP_KEYS = {*_STEP_KEYS, "epoch", "rows", "learning_rate"}
 _RL_STEP_KEYS = {
@@ -157,11 +159,16 @@ class RunFolder:
         """The run's saved settings. `system_prompt_file` points to the run's own copy of the prompt."""
         try:
             values = read_toml(self.settings_file)
-            if _is_cut(read_text(self.settings_file), values):
+            text = read_text(self.settings_file)
+            if _is_cut(text, values):
                 raise Damaged(f"{self.settings_file} is cut short")
             settings = validate(Settings, values, self.settings_file)
         except InputError as error:
             raise Damaged(str(error)) from None
+        if _TOOL_FORMATS_LINE not in text.splitlines():
+            tool_format = as_first_detected(settings.sampling.tool_format)
+            sampling = settings.sampling.model_copy(update={"tool_format": tool_format})
+            settings = settings.model_copy(update={"sampling": sampling})
         prompt_file = self.path / settings.system_prompt_file if settings.system_prompt_file else None
         return settings.model_copy(update={"system_prompt_file": prompt_file})
 
@@ -172,7 +179,8 @@ class RunFolder:
             prompt_file = Path(self.system_prompt.name)
             write_text(self.system_prompt, system_prompt)
         settings = settings.model_copy(update={"system_prompt_file": prompt_file})
-        write_text(self.settings_file, f"# format = {FORMAT}\n{_SETTINGS_NOTE}\n{settings.as_toml()}{_SETTINGS_END}\n")
+        header = f"# format = {FORMAT}\n{_TOOL_FORMATS_LINE}\n{_SETTINGS_NOTE}"
+        write_text(self.settings_file, f"{header}\n{settings.as_toml()}{_SETTINGS_END}\n")
 
     def record_inputs(self) -> None:
         """Record the checksums of the system prompt and the demonstrations, which a resumed run reads again."""

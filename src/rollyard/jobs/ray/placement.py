@@ -100,6 +100,7 @@ async def cluster_components(
 
     publish = _weight_publisher(learner, runner, settings, folder, stack)
     write_text(folder.tokenizer, await workers[0].call("tokenizer_json"))
+    log.info("Tool format: %s", await workers[0].call("tool_format"))
     training, held_out = await workers[0].call("task_lists")
     return Components(training, held_out, runner, learner, publish, learner.start)
 

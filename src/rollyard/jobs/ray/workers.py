@@ -76,6 +76,9 @@ class RolloutWorker:
         num_training = len(self.training)
         return task_lists[:num_training], task_lists[num_training:]
 
+    async def tool_format(self) -> str:
+        return self.policy.template.describe_tool_format()
+
     async def tokenizer_json(self) -> str:
         return self.policy.template.encoder.as_json()
 

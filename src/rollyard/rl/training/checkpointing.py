@@ -108,7 +108,7 @@ class Checkpointer:
         checkpoints = self._folder.checkpoints
         if not progress.step or checkpoints.has(progress.step):
             return
-        record = progress.as_stored() | {"prompting": asdict(self._prompting)}
+        record = progress.as_stored() | self._prompting.as_stored()
         try:
             with anyio.CancelScope(shield=True), checkpoints.staging(progress.step) as staging_folder:
                 await self._learner.save(staging_folder)
