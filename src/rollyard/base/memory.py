@@ -37,11 +37,11 @@ def _control_groups() -> Iterator[tuple[str, Path]]:
         return
     own_groups = {}
     for line in memberships:
-        _, controllers, group = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
         if not controllers:
-            own_groups["cgroup2"] = PurePosixPath(group)
+            own_groups["cgroup2"] = PurePosixPath(path)
         elif "memory" in controllers.split(","):
-            own_groups["cgroup"] = PurePosixPath(group)
+            own_groups["cgroup"] = PurePosixPath(path)
     for line in mounts:
         _, _, _, mounted_group, mount_point, *_, file_system, _, options = line.split(" ")
         if file_system not in own_groups or (file_system == "cgroup" and "memory" not in options.split(",")):

@@ -29,7 +29,7 @@ def keep_adapters_apart(model: Any) -> None:
         if isinstance(module, ParamWrapper) and is_gated_experts(module.get_base_layer()):
             # There is a wrapper for each adapted matrix, one around the other. The model calls only the outermost.
             wrappers = {inner.parameter_name: inner for inner in module.modules() if isinstance(inner, ParamWrapper)}
-            module.forward = partial(_forward, module.get_base_layer(), wrappers)
+            module.forward = partial(_forward, module.get_base_layer(), wrappers)  # type: ignore[method-assign]
 
 
 def _forward(
@@ -39,7 +39,8 @@ def _forward(
     top_k_index: Tensor,  # (tokens, experts per token)
     top_k_weights: Tensor,
 ) -> Tensor:
-    """The weighted sum of the outputs of each token's experts. It has one row for each token and expert, by expert."""
+    """The weighted sum of the outputs of each token's experts."""
+    # There is a row for each token and expert of its choice, in order of expert.
     expert_of_row, order = top_k_index.flatten().sort()
     rows = hidden_states[order // top_k_index.shape[1]]
     is_batched = moe.get_best_experts_implementation(experts, hidden_states, top_k_index) == "batched_mm"
@@ -55,7 +56,7 @@ def _forward(
         return y
 
     outputs = project("down_proj", experts._apply_gate(project("gate_up_proj", rows)))
-    outputs_by_token = torch.empty_like(outputs).index_copy(0, order, outputs).unflatten(0, top_k_index.shape)
+    outputs_by_token = torch.empty_like(outputs).index_copy(0, order, outputs).view(*top_k_index.shape, -1)
     return (outputs_by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 

@@ -17,7 +17,7 @@ def float32_linear(layer: torch.nn.Linear, x: Tensor) -> Tensor:
         y: Tensor = _Float32Product.apply(x.flatten(0, -2), layer.weight)  # type: ignore[no-untyped-call]
     if layer.bias is not None:
         y = y + layer.bias
-    return y.unflatten(0, x.shape[:-1])
+    return y.view(*x.shape[:-1], y.shape[-1])
 
 
 class _Float32Product(torch.autograd.Function):

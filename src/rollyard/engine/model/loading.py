@@ -13,6 +13,8 @@ import peft
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers.utils.hub import cached_file
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from rollyard.base.concurrency import WorkerThread
 from rollyard.base.textfiles import read_text
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _PROCESSOR_CHAT_TEMPLATE = "chat_template.json"
-_DEQUANTIZING_CONFIGS: dict[str, Any] = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
+_DEQUANTIZING_CONFIGS: dict[str, Any] = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 """Formats that models are published in, and that a GPU would keep. Their kernels have no backward pass."""
 
 
@@ -201,7 +203,7 @@ def _existing_files(model: str, names: Sequence[str]) -> list[Path]:
     paths = []
     for name in names:
         with suppress(OSError):
-            paths.append(transformers.utils.cached_file(model, name))
+            paths.append(cached_file(model, name))
     return [Path(path) for path in paths if path]
 
 

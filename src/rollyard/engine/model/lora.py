@@ -63,7 +63,7 @@ def add_adapter(model: Any, shape: LoraShape) -> Any:
         raise InputError(f"the adapter was made for another model: {one_line(error):.400}") from None
     if any(map(is_gated_experts, model.modules())):
         # peft has shortened the names. On loading, it would take a bare "up_proj" for the experts at twice the rank.
-        config.target_modules = set(adapter.targeted_module_names)
+        config.target_modules = list(adapter.targeted_module_names)
     keep_adapters_apart(model)
     return adapter
 
