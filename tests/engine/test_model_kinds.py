@@ -344,3 +344,18 @@ def test_weights_are_read_onto_the_device_and_not_moved_there(tiny_model, monkey
     )
     model, _ = loading.load(Settings(model=tiny_model), trainable=True)
     assert {tensor.device.type for tensor in (*model.stock.parameters(), *model.stock.buffers())} == {"meta"}
+
+
+@pytest.mark.real_model
+@pytest.mark.long
+def test_smolvlm_takes_a_real_step_as_a_text_model(tmp_path, exact):
+    model = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    run = Client().train(environment(tmp_path, model), max_steps=1, sampling={"max_tokens": 12}, **SMALL, **exact)
+
+    [step] = Client().metrics(run.id)
+    assert step["logprob_gap"] < 1e-3
+    [turn] = Client().episodes(run.id, fate="trained")[0]["turns"]
+    assert re.search(r"User: Task \d\.", transformers.AutoTokenizer.from_pretrained(model).decode(turn["added"]))
+    weights = load_file(Path(run.weights, "adapter_model.safetensors"))
+    assert all("text_model" in name for name in weights)
+    assert all(weight.any() for weight in weights.values())
