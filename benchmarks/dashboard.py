@@ -46,7 +46,7 @@ def random_episode(task):
     """An episode of about the size of the calculator example's."""
     context = random.choices(range(40_000), k=300)
     reward = float(random.random() < 0.6)
-    turn = Turn({}, Usage(300, 25), trace=TurnTokens(context, context[:25], [-0.3] * 25, [0] * 25))
+    turn = Turn({}, Usage(300, 25), tokens=TurnTokens(context, context[:25], [-0.3] * 25, [0] * 25))
     return EpisodeRecord(
         env="sums",
         task=task,

@@ -370,7 +370,7 @@ class Turn:
     usage: Usage = Usage()
     cut: bool = False
     """Whether a token limit truncated the reply, which ends the episode."""
-    trace: TurnTokens | None = None
+    tokens: TurnTokens | None = None
     """The turn's exact tokens, which training needs. Only a policy with a `Sampler` has them."""
 
 
@@ -459,7 +459,7 @@ class Group(tuple[EpisodeRecord, ...]):
         """How many policy versions before `version` the group's oldest token was sampled."""
         turns = (turn for episode in self for turn in episode.turns)
         # Versions only rise, so the first token of a turn is its oldest.
-        first_versions = (turn.trace.versions[0] for turn in turns if turn.trace and turn.trace.versions)
+        first_versions = (turn.tokens.versions[0] for turn in turns if turn.tokens and turn.tokens.versions)
         return version - min(first_versions, default=version)
 
 

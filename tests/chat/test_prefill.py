@@ -136,7 +136,7 @@ async def test_a_start_is_context_and_only_its_continuation_is_trained():
     policy = TokenPolicy(Template(tiny.tokenizer()), ScriptedSampler(ids(" 9", END)), Sampling())
     turn = await policy.session(0).reply(continuing("The sum is"), max_context=1000, tokens_left=None)
     assert turn.message["content"] == "The sum is 9"
-    assert turn.trace.sampled == ids(" 9", END)
+    assert turn.tokens.sampled == ids(" 9", END)
 
 
 @pytest.mark.anyio

@@ -184,8 +184,8 @@ async def test_checking_for_a_stop_string_computes_no_token_twice(architecture):
     model, _ = cached_pair(architecture, vocab_size=len(tiny.tokenizer()))
     decoder = PaddedDecoder(model)
     turn = await reply_with_stop_string(decoder, model, 40)
-    assert len(turn.trace.sampled) > 18
-    assert decoder.computed_tokens == len(turn.trace.context) + len(turn.trace.sampled) - 1
+    assert len(turn.tokens.sampled) > 18
+    assert decoder.computed_tokens == len(turn.tokens.context) + len(turn.tokens.sampled) - 1
 
 
 def test_a_reply_in_chunks_keeps_few_states_and_can_be_cut_within_its_last_chunk():

@@ -65,7 +65,7 @@ def plain(folder, adapter=None):
 
 
 def logprobs(model):
-    return PackedBatch(SEQUENCES, padded=bool(model.why_padded)).logprobs(model, 1)
+    return PackedBatch(SEQUENCES, padded=model.needs_padding).logprobs(model, 1)
 
 
 def plain_logprobs(stock):
@@ -340,7 +340,7 @@ def test_weights_are_read_onto_the_device_and_not_moved_there(tiny_model, monkey
     monkeypatch.setattr(loading, "pick_device", lambda _: torch.device("meta"))
     monkeypatch.setattr(torch.nn.Module, "to", lambda *_, **__: pytest.fail("the model was moved"))
     monkeypatch.setattr(
-        loading, "LanguageModel", lambda hf_model, **_: SimpleNamespace(stock=hf_model, why_padded=None)
+        loading, "LanguageModel", lambda hf_model, **_: SimpleNamespace(stock=hf_model, needs_padding=False)
     )
     model, _ = loading.load(Settings(model=tiny_model), trainable=True)
     assert {tensor.device.type for tensor in (*model.stock.parameters(), *model.stock.buffers())} == {"meta"}

@@ -52,8 +52,8 @@ async def play_token_ids(environment, *replies, template="smollm2"):
 
 def continues(turn, earlier):
     """Whether a turn's context begins with all the tokens of an earlier turn, context and reply."""
-    tokens = [*earlier.trace.context, *earlier.trace.sampled]
-    return turn.trace.context[: len(tokens)] == tokens
+    tokens = [*earlier.tokens.context, *earlier.tokens.sampled]
+    return turn.tokens.context[: len(tokens)] == tokens
 
 
 @pytest.mark.parametrize("template", ["smollm2", "qwen3", "qwen2_5"])
@@ -109,7 +109,7 @@ async def test_the_agents_tokens_are_those_of_the_built_in_loop():
             messages += [reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": next(results)}]
 
     agent_episode = await play_token_ids(agent_env(run_agent), *replies)
-    assert [turn.trace for turn in agent_episode.turns] == [turn.trace for turn in built_in_episode.turns]
+    assert [turn.tokens for turn in agent_episode.turns] == [turn.tokens for turn in built_in_episode.turns]
 
 
 async def test_an_agent_that_forks_and_summarises_gives_the_gradient_of_its_turns_computed_separately():
@@ -141,7 +141,7 @@ async def test_an_agent_that_forks_and_summarises_gives_the_gradient_of_its_turn
         assert sorted(parents) == [[], [], [], [], [0], [0], [1]]
 
     batch = [
-        scored_episode([turn.trace for turn in episode.turns], advantage)
+        scored_episode([turn.tokens for turn in episode.turns], advantage)
         for episode, advantage in zip(episodes, (1, -1), strict=True)
     ]
     update = await backward(model, batch, Settings())
@@ -175,7 +175,7 @@ async def test_stop_max_tokens_tool_choice_usage_and_streaming():
         episode = await opened.play(TokenPolicy(Template(TOKENIZER), ChunkedSampler(*map(ids, replies)), Sampling()))
     assert episode.outcome == "completed"
     stopped, capped, forced_tool, no_tool = (completion.choices[0] for completion in responses[:4])
-    first, second, third = (turn.trace for turn in episode.turns[:3])
+    first, second, third = (turn.tokens for turn in episode.turns[:3])
 
     assert stopped.message.content == "one two."
     assert stopped.finish_reason == "stop"
@@ -197,7 +197,7 @@ async def test_stop_max_tokens_tool_choice_usage_and_streaming():
     *chunks, usage_chunk = responses[4]
     assert chunks[0].choices[0].delta.tool_calls[0].function.name == "add"
     assert chunks[-1].choices[0].finish_reason == "tool_calls"
-    assert usage_chunk.usage.completion_tokens == len(episode.turns[4].trace.sampled)
+    assert usage_chunk.usage.completion_tokens == len(episode.turns[4].tokens.sampled)
 
 
 async def test_settings_that_would_bias_training_are_overridden_with_one_warning(caplog):
@@ -414,7 +414,7 @@ async def test_an_agents_template_arguments_and_reasoning_give_the_prompt_that_t
     expected = tokenizer.apply_chat_template(
         messages, enable_thinking=False, add_generation_prompt=True, tokenize=False
     )
-    assert tokenizer.decode(episode.turns[0].trace.context) == expected
+    assert tokenizer.decode(episode.turns[0].tokens.context) == expected
 
 
 @pytest.mark.parametrize(

@@ -328,7 +328,7 @@ async def test_a_slow_tool_holds_up_only_its_own_episode():
 
 async def test_a_turns_sampled_tokens_are_exactly_its_reply_and_end_token():
     episode = await play_tokens(env(), call("echo", text="zq"), "4")
-    first, second = (turn.trace for turn in episode.turns)
+    first, second = (turn.tokens for turn in episode.turns)
     decode = tiny.tokenizer().decode
     assert decode(first.sampled) == call("echo", text="zq") + "<|im_end|>"
     assert decode(second.sampled) == "4<|im_end|>"
@@ -355,12 +355,12 @@ async def test_a_huge_result_with_few_tokens_left_ends_at_the_token_limit():
         return "x" * 1_000_000
 
     with_room = await play_tokens(env(tools=[dump]), call("dump"), "4", tokens=10**5)
-    first_turn = with_room.turns[0].trace
+    first_turn = with_room.turns[0].tokens
     limit = len(first_turn.context) + len(first_turn.sampled) + 50
     episode = await play_tokens(env(tools=[dump]), call("dump"), tokens=limit)
     assert episode.outcome == "token_limit"
     assert episode.reward == 0
-    assert [turn.trace for turn in episode.turns] == [first_turn]
+    assert [turn.tokens for turn in episode.turns] == [first_turn]
     assert "characters cut ...]" in results(episode)[0]
     assert len(results(episode)[0]) <= 16_000
 
@@ -377,7 +377,7 @@ async def test_a_truncated_reply_is_scored_but_not_acted_on():
 async def test_sampled_tokens_cap_all_turns_together(sampled_tokens, lengths):
     episode = await play_tokens(env(world=SlowWorld), "0.00", "0.00", sampled_tokens=sampled_tokens)
     assert episode.outcome == "token_limit"
-    assert [len(turn.trace.sampled) for turn in episode.turns] == lengths
+    assert [len(turn.tokens.sampled) for turn in episode.turns] == lengths
 
 
 async def test_constraints_apply_to_a_truncated_reply():

@@ -91,7 +91,7 @@ def assert_close(found, expected):
 
 def scored_episode(turn_tokens, advantage):
     """A stand-in for an episode, from each turn's `TurnTokens`, with only the fields that training reads."""
-    turns = [SimpleNamespace(trace=tokens) for tokens in turn_tokens]
+    turns = [SimpleNamespace(tokens=tokens) for tokens in turn_tokens]
     return SimpleNamespace(turns=turns, turn_tokens=turn_tokens, advantage=advantage, fate="trained")
 
 

@@ -12,7 +12,7 @@ END_CALL = "</tool_call>"
 XML_CALL_START = rf"{CALL}\s*<function="
 
 CUT = r"\Z"
-"""In a pattern of arguments: the end of a reply that was cut. In a reply that the model ended, it matches nothing."""
+"""In a pattern: the end of a reply that was cut. For a reply that the model ended, it is replaced by `(?!)`."""
 
 
 @dataclass(frozen=True)

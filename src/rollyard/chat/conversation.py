@@ -159,8 +159,7 @@ class Conversation:
         reasoning, body, prose, calls = self._parse(_strip_partial_marker(text, markers), was_cut=True)
         if calls:  # until a call is finished, it is not known which of the text after its start is prose
             prose = prose[: len(body.partition(syntax.calls.tags.opening)[0])].strip()
-        calls_are_bare_json = self._request.tools and self._template.call_format == "llama3_json"
-        may_be_call = calls_are_bare_json and prose.lstrip().startswith("{")
+        may_be_call = self._request.tools and syntax.calls.is_bare_json and prose.lstrip().startswith("{")
         return assistant_message("" if may_be_call else prose.rstrip(), reasoning)
 
     def _encode(self, text: str, prefixes: Sequence[_Prefix]) -> list[int]:

@@ -36,7 +36,7 @@ class CallFormat:
     """The text of a call up to its arguments, with `NAME` in it."""
     tags: CallTags = COMMON_CALL_TAGS
     markup: tuple[str, ...] = ()
-    """The tokens that a call is written with. They pass in a reply, and are escaped anywhere else."""
+    """The tokens that a call is written with. In a reply they stay special tokens. Elsewhere they become text."""
     reasoning: ReasoningSyntax = THINK_TAGS
     """How the same models set their reasoning apart."""
     end_tags: tuple[str, ...] = ()
@@ -45,9 +45,14 @@ class CallFormat:
     """What the last call ends with, if that is not a closing tag."""
     inner_opening: str = ""
     """The tag of each call within a block. DeepSeek-R1's template opens only a conversation's first block."""
+    is_bare_json: bool = False
+    """Whether a call has no tags, so that a reply that starts with a brace may turn out to be one."""
 
     def span(self, text: str, first: int, last: int) -> tuple[int, int] | None:
-        """Where a rendered reply's calls start and end, given positions in the last argument of the first and last."""
+        """Where a rendered reply's calls start and end.
+
+        `first` is an index inside the first call's last argument, and `last` is one inside the last call's.
+        """
         if isinstance(self.reasoning, Channels):
             opening = self.reasoning.next_message
             skipped = len(opening)
@@ -98,7 +103,11 @@ FORMATS: dict[str, CallFormat] = {
         COMMON_CALL_TAGS, parsers.read_qwen3_xml, write=writers.qwen3_xml, beginning=f"{CALL}\n<function={NAME}>\n"
     ),
     "llama3_json": CallFormat(
-        parsers.parse_llama3_json, writers.llama3_json, f'{{"name": "{NAME}", "parameters":', markup=(PYTHON_TAG,)
+        parsers.parse_llama3_json,
+        writers.llama3_json,
+        f'{{"name": "{NAME}", "parameters":',
+        markup=(PYTHON_TAG,),
+        is_bare_json=True,
     ),
     "glm": _in_tags(
         CallTags(CALL, END_CALL, element("<arg_value>", "</arg_value>")),

@@ -107,10 +107,10 @@ def _has_both_systems(text: str) -> bool:
 def _rendered_call_format(renderer: Renderer) -> tuple[Renderer, str | None]:
     """The format whose parser reads a call that the template has rendered, and the renderer with which it did."""
     with_call = renderer.attempt(_USER, _CALL_REPLY, tools=_TOOLS)
-    if name := _v1_format(renderer, with_call) or _later_format(with_call):
+    if name := _v1_format(renderer, with_call) or _format_after_v1(with_call):
         return renderer, name
     with_json = replace(renderer, takes_json_arguments=True)
-    if name := _later_format(with_json.attempt(_USER, _CALL_REPLY, tools=_TOOLS)):
+    if name := _format_after_v1(with_json.attempt(_USER, _CALL_REPLY, tools=_TOOLS)):
         return with_json, name
     return renderer, None
 
@@ -124,7 +124,7 @@ def _v1_format(renderer: Renderer, with_call: str) -> str | None:
     return next((name for name in V1_FORMATS if _reads_probe_call(name, call_text)), None)
 
 
-def _later_format(with_call: str) -> str | None:
+def _format_after_v1(with_call: str) -> str | None:
     position = with_call.find("probe-value")
     if position < 0:
         return None

@@ -80,7 +80,7 @@ class Channels:
     next_message: str
     """The text that begins a message. For a reply's first message, it is in the prompt."""
     answer_header: str
-    preamble_header: str
+    before_call_header: str
     """The header of text that comes before a call."""
     header: str
     """A regex for any header."""
@@ -175,7 +175,7 @@ HARMONY_CHANNELS = Channels(
     closing="<|end|>",
     next_message="<|start|>assistant",
     answer_header="<|channel|>final<|message|>",
-    preamble_header="<|channel|>commentary<|message|>",
+    before_call_header="<|channel|>commentary<|message|>",
     header=r"\s*(?:to=|<\|channel\|>|(?=<\|message\|>)).*?(?:<\|message\|>|(?!.))",
     kind_of=_harmony_kind,
     header_tags=("<|channel|>", "<|constrain|>", "<|message|>"),
@@ -185,7 +185,7 @@ MUSE_CHANNELS = Channels(
     closing="<|eom|>",
     next_message="<|start|>assistant",
     answer_header=" to=user<|message|>",
-    preamble_header=" to=commentary<|message|>",
+    before_call_header=" to=commentary<|message|>",
     header=r"\s*to=.*?(?:<\|message\|>|(?!.))",
     kind_of=_muse_kind,
     header_tags=("<|message|>",),
@@ -195,7 +195,7 @@ INKLING_CHANNELS = Channels(
     closing="<|end_message|>",
     next_message="<|message_model|>",
     answer_header="<|content_text|>",
-    preamble_header="<|content_text|>",
+    before_call_header="<|content_text|>",
     header=rf"[\w.-]*+(?:<\|content_(?:thinking|text|invoke_tool_json)\|>|{CUT})",
     kind_of=_inkling_kind,
     header_tags=("<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"),

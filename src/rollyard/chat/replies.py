@@ -74,7 +74,7 @@ class ReplySyntax:
         texts = [self.calls.write(call["name"], call["arguments"]) for call in calls]
         channels = self.calls.reasoning
         if isinstance(channels, Channels):
-            return channels.join([channels.preamble_header + prose, *texts] if prose else texts)
+            return channels.join([channels.before_call_header + prose, *texts] if prose else texts)
         return "\n".join([prose, *texts] if prose else texts)
 
     def opens_reasoning(self, prompt: str) -> bool:

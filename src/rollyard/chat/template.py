@@ -104,10 +104,11 @@ class Template:
         self.call_format = chosen or "hermes"
         """The name of the format of this model's tool calls."""
 
-        is_own_later_format = chosen is not None and chosen == traits.call_format and chosen not in V1_FORMATS
-        self._needs_tool_calls = is_own_later_format and traits.renders_calls
+        # Stored runs were trained on the way that version 1 renders its formats, so those keep their own rules.
+        is_own_format_after_v1 = chosen is not None and chosen == traits.call_format and chosen not in V1_FORMATS
+        self._needs_tool_calls = is_own_format_after_v1 and traits.renders_calls
         """Whether the template gets `tool_calls` even for a sampled reply. Many render results only after those."""
-        if is_own_later_format:
+        if is_own_format_after_v1:
             is_native = traits.renders_calls or traits.renders_results_after_text
         else:
             is_native = chosen is not None and traits.renders_schemas and traits.renders_results_after_text

@@ -126,9 +126,9 @@ def _check_logprobs(
     model: "LanguageModel", tree_gaps: Sequence[float], logprob_gaps: Sequence[float]
 ) -> Iterator[Finding]:
     """Report a model that cannot use prefix sharing, and log-probabilities that should agree but do not."""
-    if model.why_padded:
+    if model.needs_padding:
         message = "this model cannot share tokens in a tree when it trains"
-        yield Finding("tree", "warning", message, model.why_padded, "Nothing is wrong, but it is slower")
+        yield Finding("tree", "warning", message, str(model.why_padded), "Nothing is wrong, but it is slower")
 
     remedy = 'Do not train this model as it is: try dtype = "float32", or another model'
     comparisons = [

@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-log = logging.getLogger(__name__)
-
 _INTERRUPT_GRACE_SECONDS = 20
 _SHUTDOWN_TIMEOUT_SECONDS = 10
 
@@ -62,7 +60,7 @@ def local_sampler(model: "LanguageModel", settings: Settings) -> "LocalSampler":
     from rollyard.engine.sampling.tree_decoder import TreeDecoder
 
     decoder: Decoder
-    if model.why_padded:
+    if model.needs_padding:
         decoder = PaddedDecoder(model)
     elif model.device.type == "cuda":
         decoder = GpuDecoder(model)

@@ -55,7 +55,7 @@ def step_metrics(
     """
     episodes = [episode for group in groups for episode in group]
     turns = [turn for episode in episodes for turn in episode.turns]
-    logprobs = [logprob for turn in turns if turn.trace for logprob in turn.trace.logprobs]
+    logprobs = [logprob for turn in turns if turn.tokens for logprob in turn.tokens.logprobs]
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     episodes_by_env = defaultdict(list)
     for episode in episodes:

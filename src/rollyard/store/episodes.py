@@ -203,7 +203,7 @@ def _stored_turns(turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
     previous: list[int] = []
     for turn in turns:
         row: dict[str, Any] = {"sampled_tokens": turn.usage.sampled_tokens, "cut": turn.cut}
-        if tokens := turn.trace:
+        if tokens := turn.tokens:
             kept = len(os.path.commonprefix([previous, list(tokens.context)]))  # noqa: RUF071 (these are not paths)
             row["kept"] = kept
             row["added"] = tokens.context[kept:]

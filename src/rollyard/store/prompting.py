@@ -16,8 +16,9 @@ from rollyard.store.adapters import CHAT_TEMPLATE, NAMED_CHAT_TEMPLATES, read_ch
 from rollyard.store.files import read_json, write_json
 
 FILE = "rollyard.json"
-TOOL_FORMATS = 2
-"""The version of the formats that "auto" chooses from. A record of a tool format that lacks it is of version 1."""
+DETECTION_VERSION = 2
+"""The version of the list of formats that "auto" chooses from. It is stored beside a tool format, as `tool_formats`."""
+_AUTO_OF_OLDER_VERSIONS: dict[int, ToolFormat] = {1: "auto_v1"}
 _SET_FOR_EACH_CALL = ("messages", "tools", "add_generation_prompt")
 """Template variables on which a run's settings have no effect."""
 
@@ -39,20 +40,20 @@ class Prompting:
 
     def as_stored(self) -> dict[str, Any]:
         """The keys that a checkpoint's record gets."""
-        return {"prompting": asdict(self), "tool_formats": TOOL_FORMATS}
+        return {"prompting": asdict(self), "tool_formats": DETECTION_VERSION}
 
     @staticmethod
     def from_stored(record: Mapping[str, Any]) -> "Prompting":
         """The inverse of `as_stored`. The first release stored nothing."""
         stored = Prompting(**record.get("prompting") or {})
-        return (
-            stored if "tool_formats" in record else replace(stored, tool_format=as_first_detected(stored.tool_format))
-        )
+        return replace(stored, tool_format=upgraded_tool_format(stored.tool_format, record.get("tool_formats")))
 
 
-def as_first_detected(tool_format: ToolFormat) -> ToolFormat:
-    """Today's name for a setting that was stored with no `TOOL_FORMATS`, when "auto" knew fewer formats."""
-    return "auto_v1" if tool_format == "auto" else tool_format
+def upgraded_tool_format(stored: ToolFormat, detection_version: int | None) -> ToolFormat:
+    """The setting that means today what `stored` meant when it was saved. Version 1 saved no version."""
+    if stored != "auto":
+        return stored
+    return _AUTO_OF_OLDER_VERSIONS.get(detection_version or 1, "auto")
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def write_export(folder: Path, prompting: Prompting, preamble: list[Message]) ->
     if prompting.template:
         _write_chat_templates(folder, prompting.template)
     record = ExportRecord(prompting.system_prompt, prompting.tool_format, preamble)
-    write_json(folder / FILE, vars(record) | {"tool_formats": TOOL_FORMATS})
+    write_json(folder / FILE, vars(record) | {"tool_formats": DETECTION_VERSION})
 
 
 def read_export(folder: Path) -> ExportRecord:
@@ -82,9 +83,10 @@ def read_export(folder: Path) -> ExportRecord:
     stored = read_json(folder / FILE)
     try:
         record = TypeAdapter(ExportRecord).validate_python(stored)
+        detection_version = TypeAdapter(int).validate_python(stored.get("tool_formats", 1))
     except ValidationError:
         raise InputError(f"{folder / FILE} is damaged: export the run again") from None
-    return record if "tool_formats" in stored else replace(record, tool_format=as_first_detected(record.tool_format))
+    return replace(record, tool_format=upgraded_tool_format(record.tool_format, detection_version))
 
 
 def _read_model_card(card: Path) -> ExportRecord:
@@ -96,7 +98,7 @@ def _read_model_card(card: Path) -> ExportRecord:
         return ExportRecord()
     tool_format = cast(ToolFormat, match[1])
     is_of_first_release = "\nmethod = " not in settings  # a later export may have lost its record
-    return ExportRecord(tool_format=as_first_detected(tool_format) if is_of_first_release else tool_format)
+    return ExportRecord(tool_format=upgraded_tool_format(tool_format, 1) if is_of_first_release else tool_format)
 
 
 def _write_chat_templates(folder: Path, variables: Mapping[str, Any]) -> None:

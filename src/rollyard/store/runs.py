@@ -6,6 +6,7 @@ holds the lock for as long as it lives.
 
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -34,7 +35,7 @@ from rollyard.store.episodes import Episodes
 from rollyard.store.files import FORMAT, Damaged, append_line, encode, read_json, read_lines, write_json, write_text
 from rollyard.store.integrity import MISSING, damage_of, fingerprint
 from rollyard.store.logs import CARRIAGE_RETURN
-from rollyard.store.prompting import TOOL_FORMATS, as_first_detected
+from rollyard.store.prompting import DETECTION_VERSION, upgraded_tool_format
 from rollyard.store.verification import TO_RESUME, Part, damage_to, refusal
 
 PROCESS_DIED = "Its process died: it was killed, ran out of memory, or the machine restarted"
@@ -48,7 +49,7 @@ _DERIVED_FIELDS = ("folder", "weights")
 _UNREADABLE = (Damaged, ValidationError, FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 _SETTINGS_END = "# end"
 _SETTINGS_NOTE = f'# Without its line "{_SETTINGS_END}", this file counts as cut short.'
-_TOOL_FORMATS_LINE = f"# tool_formats = {TOOL_FORMATS}"
+_DETECTION_VERSION_LINE = re.compile(r"^# tool_formats = (\d+)\s*$", re.MULTILINE)
 _STEP_KEYS = {"step", "seconds", "training_seconds", "version", "loss", "grad_norm", "trained_tokens"}
 _SFT_STEP_KEYS = {*_STEP_KEYS, "epoch", "rows", "learning_rate"}
 _RL_STEP_KEYS = {
@@ -165,8 +166,9 @@ class RunFolder:
             settings = validate(Settings, values, self.settings_file)
         except InputError as error:
             raise Damaged(str(error)) from None
-        if _TOOL_FORMATS_LINE not in text.splitlines():
-            tool_format = as_first_detected(settings.sampling.tool_format)
+        version = _DETECTION_VERSION_LINE.search(text)
+        tool_format = upgraded_tool_format(settings.sampling.tool_format, int(version[1]) if version else None)
+        if tool_format != settings.sampling.tool_format:
             sampling = settings.sampling.model_copy(update={"tool_format": tool_format})
             settings = settings.model_copy(update={"sampling": sampling})
         prompt_file = self.path / settings.system_prompt_file if settings.system_prompt_file else None
@@ -179,7 +181,7 @@ class RunFolder:
             prompt_file = Path(self.system_prompt.name)
             write_text(self.system_prompt, system_prompt)
         settings = settings.model_copy(update={"system_prompt_file": prompt_file})
-        header = f"# format = {FORMAT}\n{_TOOL_FORMATS_LINE}\n{_SETTINGS_NOTE}"
+        header = f"# format = {FORMAT}\n# tool_formats = {DETECTION_VERSION}\n{_SETTINGS_NOTE}"
         write_text(self.settings_file, f"{header}\n{settings.as_toml()}{_SETTINGS_END}\n")
 
     def record_inputs(self) -> None:

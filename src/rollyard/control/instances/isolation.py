@@ -1,4 +1,4 @@
-"""Builds the command that starts an instance: in bubblewrap, or in a container if the version names an image."""
+"""Builds the command that starts an instance: in bubblewrap or in a container."""
 
 import os
 import secrets

@@ -32,7 +32,7 @@ TrainingExample: TypeAlias = Sequence[TokenSequence]
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """What to minimise: the sum of the losses over `divisor`, plus `kl_weight` times the sum of the KL estimates."""
+    """What to minimise: the summed loss divided by `divisor`, plus `kl_weight` times the summed KL estimates."""
 
     loss: BuiltInLoss | LossFunction
     divisor: float = 1

@@ -111,8 +111,9 @@ class LocalLearner:
             await worker.run(self._model.drop_caches)
         loss = None
         try:
-            if needs_whole_examples(objective) and self._model.why_padded and not all(map(is_one_row, batch)):
+            if needs_whole_examples(objective) and self._model.needs_padding and not all(map(is_one_row, batch)):
                 # An example's rows may not fit one pass. So the loss is taken first, from passes with no gradient.
+                # Then a cross-entropy is backpropagated, whose tokens' weights give it the same gradient.
                 logprobs = await self.logprobs(batch, objective.temperature)
                 loss, batch = await worker.run(partial(_linearize, objective, batch, logprobs, self._model.device))
                 objective = replace(objective, loss="cross_entropy")
@@ -221,7 +222,7 @@ class LocalLearner:
         return norm
 
     def _pack(self, entries: Sequence[Entry]) -> PackedBatch:
-        return PackedBatch([entry.sequence for entry in entries], padded=self._model.why_padded is not None)
+        return PackedBatch([entry.sequence for entry in entries], padded=self._model.needs_padding)
 
     @torch.no_grad()
     def _reference_logprobs(self, packed: PackedBatch, temperature: float) -> Tensor:

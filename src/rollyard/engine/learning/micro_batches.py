@@ -44,7 +44,7 @@ def micro_batches(
         for index, example in enumerate(batch)
         if example
     ]
-    if model.why_padded:
+    if model.needs_padding:
         return _padded_micro_batches(units, process_group, budget)
     if not keep_examples_whole:
         units = [[entry] for unit in units for entry in unit]

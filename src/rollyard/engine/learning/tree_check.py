@@ -18,7 +18,7 @@ def tree_gaps(model: LanguageModel, batch: Sequence[TrainingExample], temperatur
     They are measured on the batch's first few sequences. There are none if the model has no tree attention.
     """
     sequences = [sequence for example in batch for sequence in example][:_MAX_SEQUENCES]
-    if model.why_padded or not sequences:
+    if model.needs_padding or not sequences:
         return []
     tree_logprobs = PackedBatch(sequences).logprobs(model, temperature)
     with model.stock_attention():

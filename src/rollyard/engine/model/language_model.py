@@ -87,6 +87,11 @@ class LanguageModel:
         self.plain_head: Projection | None = self._find_plain_head()
         """The output layer, if it is frozen and the logits are just its matrix product."""
 
+    @property
+    def needs_padding(self) -> bool:
+        """Whether the model runs on padded batches with its own attention, and not on the token tree."""
+        return self.why_padded is not None
+
     def tree_states(self, tokens: Sequence[int] | Tensor, metadata: PassAttention) -> Tensor:
         """The hidden states (tokens, width) of a tree's new nodes."""
         ids = torch.as_tensor(tokens, device=self.device)[None]
@@ -225,7 +230,7 @@ class LanguageModel:
     @torch.no_grad()
     def _accelerate(self) -> None:
         """Replace decoder layers, and then the remaining linear layers, with the faster CPU code where possible."""
-        fused = {} if self.why_padded else self._fuse_layers()
+        fused = {} if self.needs_padding else self._fuse_layers()
         self.is_fused = bool(fused)
         projections = [projection for fused_layer in fused.values() for projection in fused_layer.projections]
         replaced = {module for layer in fused for module in layer.modules()}

@@ -121,7 +121,7 @@ def load(
     )
     keep_freed_memory()
     log.info("Model %s on %s, in %s", base if is_adapter else settings.model, device, str(dtype).removeprefix("torch."))
-    if model.why_padded:
+    if model.needs_padding:
         log.warning("This model trains on padded batches, where episodes share no tokens, because %s", model.why_padded)
     return LoadedModel(model, tokenizer_info)
 

@@ -71,7 +71,7 @@ def start(engine: str, spec: SandboxSpec) -> Link:
         if not exited_cleanly:
             remove(engine, name)
 
-    return _spawn(command, spec, remove_if_left)
+    return spawn_guest(command, spec, remove_if_left)
 
 
 def start_unsafe(spec: SandboxSpec) -> Link:
@@ -81,10 +81,10 @@ def start_unsafe(spec: SandboxSpec) -> Link:
     folder = tempfile.TemporaryDirectory(prefix="rollyard-", ignore_cleanup_errors=True)
     variables = {**VARIABLES, "HOME": folder.name, "PATH": os.environ.get("PATH", os.defpath)}
     command = [sys.executable, *python_arguments("guest.serve_standard_streams()", "guest")]
-    return _spawn(command, spec, lambda exited_cleanly: folder.cleanup(), cwd=folder.name, env=variables)
+    return spawn_guest(command, spec, lambda exited_cleanly: folder.cleanup(), cwd=folder.name, env=variables)
 
 
-def _spawn(command: Sequence[str], spec: SandboxSpec, on_close: Callable[[bool], None], **popen: Any) -> Link:
+def spawn_guest(command: Sequence[str], spec: SandboxSpec, on_close: Callable[[bool], None], **popen: Any) -> Link:
     """Run a command that starts the guest on its stdin and stdout, and wait until the guest is ready.
 
     Args:

@@ -97,7 +97,7 @@ class RolloutBuffer:
                 raise self._failure
             stale += self._requeue_stale(version)
 
-            # Groups that are due come first. Other finished groups fill the places that those do not need.
+            # Keep a place for each group that this step must wait for, and fill the rest with finished groups.
             due = self._due(version)
             fresh |= self._pop_finished(due, limit=len(due))
             unfinished_due = [number for number in due if number not in fresh]

@@ -71,7 +71,7 @@ class _TokenPolicySession:
             self.conversation.read(sample.tokens),
             Usage(len(context), len(sample.tokens), is_capped),
             cut=not (has_stopped or is_capped),
-            trace=TurnTokens(context, sample.tokens, sample.logprobs, sample.versions),
+            tokens=TurnTokens(context, sample.tokens, sample.logprobs, sample.versions),
         )
 
     async def _sample(self, context: list[int], max_tokens: int, chunk_tokens: int) -> tuple[Sample, bool]:

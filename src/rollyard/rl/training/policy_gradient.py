@@ -28,8 +28,8 @@ def minibatches(
 
     A minibatch with no gradient is left out: Adam's momentum alone would move the weights.
     """
-    # An episode whose advantage is 0 counts in the loss's divisor. It needs no forward pass, unless a KL penalty or
-    # a custom loss can give it a gradient.
+    # An episode of a trained group counts in the loss's divisor even if its advantage is 0. It then needs no forward
+    # pass, unless a KL penalty or a custom loss can give it a gradient.
     needs_every_episode = bool(settings.kl_coefficient or loss)
     result = []
     for episodes in _split(groups, settings.updates_per_batch):
@@ -58,7 +58,7 @@ def objective_for(settings: Settings, *, episodes: int, tokens: int, loss: LossF
 
 def turn_tokens_of(episode: EpisodeRecord) -> list[TurnTokens]:
     """The exact tokens of each of the episode's turns."""
-    return [turn.trace for turn in episode.turns if turn.trace]
+    return [turn.tokens for turn in episode.turns if turn.tokens]
 
 
 def example_of(turns: Sequence[TurnTokens], advantage: float) -> TrainingExample:

@@ -16,7 +16,7 @@ class Minibatch:
     examples: Sequence[TrainingExample]
     objective: Objective
     tokens: int
-    """The number of tokens to average over. It includes episodes with no gradient, which `examples` leaves out."""
+    """The number of tokens to average over. It includes episodes whose advantage is 0, which need no example."""
 
 
 @dataclass(frozen=True)
