@@ -30,7 +30,7 @@ class PagePool:
 
     def __init__(self, pages: int) -> None:
         self._users = [0] * pages
-        self._unused = OrderedDict.fromkeys(page for page in range(pages) if page != SCRATCH)
+        self._unused: OrderedDict[int, None] = OrderedDict.fromkeys(page for page in range(pages) if page != SCRATCH)
         self._cached: dict[PageKey, CachedPage] = {}
         self._keys_by_page: defaultdict[int, list[PageKey]] = defaultdict(list)
         self._prefix_ids = count(EMPTY_PREFIX + 1)
