@@ -35,6 +35,7 @@ class ModelWithoutLayers:
 
     device = torch.device("cpu")
     version = 0
+    is_fused = False
     hf_model = SimpleNamespace(
         config=SimpleNamespace(get_text_config=lambda: SimpleNamespace(max_position_embeddings=MAX_CONTEXT))
     )

@@ -130,6 +130,7 @@ def test_an_adapter_of_some_layers_with_its_own_alpha_equals_pefts(architecture,
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma2"])
 def test_logits_taken_in_chunks_give_the_same_gradient(monkeypatch, architecture):
     monkeypatch.setattr(linear, "_MAX_LOGITS_PER_CHUNK", 1)
+    monkeypatch.setattr(linear, "_MIN_TOKENS_PER_CHUNK", 5)
     monkeypatch.setattr(packed_batch, "_MAX_LOGITS_PER_CHUNK", 1)
     model, stock = cached_pair(architecture, 4)
     torch.manual_seed(0)

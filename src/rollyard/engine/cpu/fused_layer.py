@@ -61,10 +61,11 @@ class FusedLayer:
         x = hidden[0]
         heads = _apply(_NormedLinear, self._attention_norm, qkv, x, *qkv.adapter()).view(len(x), -1, self._head_dim)
         qk_heads = [self._query_heads, self._key_heads]
-        qk, v = heads.split([sum(qk_heads), self._key_heads], 1)
+        qk, v = heads.split_with_sizes([sum(qk_heads), self._key_heads], 1)
         if self._qk_norms:
             qk = torch.cat([norm(part) for norm, part in zip(self._qk_norms, qk.split(qk_heads, 1), strict=True)], 1)
-        q, k = self._apply_rope(qk, inputs["position_embeddings"], attention_metadata.memo).split(qk_heads, 1)
+        qk = self._apply_rope(qk, inputs["position_embeddings"], attention_metadata.memo)
+        q, k = qk.split_with_sizes(qk_heads, 1)
         x = x + output_projection(attention_metadata.attend(q, k, v, inputs["attention_mask"], self._scale).flatten(1))
         return _apply(_FeedForward, self._mlp_norm, gate_up, down, x, *gate_up.adapter(), *down.adapter())[None]
 

@@ -1,8 +1,8 @@
 """Faster linear layers for frozen float32 weights on an x86 CPU, with or without LoRA.
 
-Torch sends float32 matrix products to MKL. On Intel's processors that is a fifth faster than oneDNN, which torch also
-ships, but on AMD's it is less than half as fast. And peft's layer allocates three tensors the size of its output, where
-one is enough.
+Torch sends float32 matrix products to MKL. That is mostly a fifth faster than oneDNN, which torch also ships. But it
+does not use AVX-512 on AMD's processors, and on those that have it, it is less than half as fast. And peft's layer
+allocates three tensors the size of its output, where one is enough.
 """
 
 import os
@@ -16,10 +16,13 @@ from torch import Tensor
 
 from rollyard.engine.model.hardware import free_memory, is_intel
 
-_MKL_IS_FASTER = torch.backends.mkl.is_available() and is_intel()
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MKL_IS_FASTER = torch.backends.mkl.is_available() and (is_intel() or not _HAS_AVX512)
 _MEMORY_BOUND_ROWS = 96
 """Up to about this many rows, a matrix product is limited by reading the weights."""
-_MAX_LOGITS_PER_CHUNK = 7 << 20
+_MAX_LOGITS_PER_CHUNK = 1 << 20
+"""So few that they stay in the processor's cache."""
+_MIN_TOKENS_PER_CHUNK = 512
 _MAX_FLOAT16_ERROR = 2**-25
 """The largest error from storing a bfloat16 weight as float16. Only weights under 1e-5 have any."""
 _RESERVED_BYTES = 2 << 30
@@ -100,7 +103,7 @@ class Projection:
 
     def forward(self, x: Tensor, adapter: FusedLora) -> tuple[Tensor, Any]:
         """The output, and the adapter's low-rank activations (or None), which `backward` needs."""
-        if len(x) <= _MEMORY_BOUND_ROWS and self._float16_weights is not None:
+        if x.shape[0] <= _MEMORY_BOUND_ROWS and self._float16_weights is not None:
             y = torch.ops.quantized.linear_dynamic_fp16.default(x, self._float16_weights)
         else:
             y = _linear(x, self.weight, self.bias)
@@ -177,24 +180,35 @@ class _Logprobs(torch.autograd.Function):
     """A frozen LM head and its log-softmax as one autograd operation, which neither saves nor recomputes logits.
 
     The gradient of a log-probability is its target's row of the weights, minus the expected row under the softmax.
-    The forward pass takes that expectation, while it has the logits.
+    The forward pass takes that expectation, while it has the logits. It goes through the vocabulary in chunks, with
+    the online softmax of FlashAttention, and so reads the weights once.
     """
 
     @staticmethod
     def forward(ctx: Any, head: Projection, x: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        logprobs = x.new_empty(len(targets))
-        expected_weights = []
-        chunk_size = max(_MEMORY_BOUND_ROWS, _MAX_LOGITS_PER_CHUNK // len(head.weight))
-        for chunk_index, chunk in enumerate(x.split(chunk_size)):
-            log_softmax = _linear(chunk, head.weight).log_softmax(-1)
-            in_chunk = rows // chunk_size == chunk_index
-            logprobs[in_chunk] = log_softmax[rows[in_chunk] % chunk_size, targets[in_chunk]]
-            if ctx.needs_input_grad[1]:
-                expected_weights.append(_linear(log_softmax.exp_(), head.weight.T))
-        if expected_weights:
+        needs_gradient = ctx.needs_input_grad[1]
+        largest = x.new_full((len(x), 1), -torch.inf)
+        # Sums over the vocabulary so far: of exp(logit - largest), and of that times the token's weights.
+        total = x.new_zeros(len(x), 1)
+        weighted_total = torch.zeros_like(x)
+        target_logits = x.new_empty(len(targets))
+        chunk_size = max(_MIN_TOKENS_PER_CHUNK, _MAX_LOGITS_PER_CHUNK // len(x))
+        for chunk_index, weights in enumerate(head.weight.split(chunk_size)):
+            logits = _linear(x, weights)
+            in_chunk = targets // chunk_size == chunk_index
+            target_logits[in_chunk] = logits[rows[in_chunk], targets[in_chunk] % chunk_size]
+            new_largest = torch.maximum(largest, logits.amax(1, keepdim=True))
+            rescale = (largest - new_largest).exp_()
+            largest = new_largest
+            exponentials = logits.sub_(largest).exp_()
+            total = exponentials.sum(1, keepdim=True).addcmul_(total, rescale)
+            if needs_gradient:
+                weighted_total = _linear(exponentials, weights.T).addcmul_(weighted_total, rescale)
+
+        if needs_gradient:
             ctx.shape = x.shape
-            ctx.save_for_backward(rows, head.weight[targets] - torch.cat(expected_weights)[rows])
-        return logprobs
+            ctx.save_for_backward(rows, head.weight[targets] - weighted_total.div_(total)[rows])
+        return target_logits - largest[rows, 0] - total.log()[rows, 0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:

@@ -52,7 +52,8 @@ class TreeDecoder:
                 sequence.fail_as_too_long(cache.capacity)
         self._admit([sequence for sequence in sequences if not sequence.error])
         self._make_room(cache.capacity)
-        with torch.no_grad():
+        # Inference mode has less overhead. But a model's own code might keep its tensors, which training cannot use.
+        with torch.inference_mode() if self._model.is_fused else torch.no_grad():
             try:
                 draft_nodes = self._forward(cache, self._drafts(cache.capacity))
             except BaseException:
