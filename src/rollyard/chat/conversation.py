@@ -5,8 +5,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from rollyard.base.prefixes import common_prefix_length
 from rollyard.chat.encoding import MARK
-from rollyard.chat.messages import assistant_message, common_prefix_length, fingerprint
+from rollyard.chat.messages import assistant_message, fingerprint
 from rollyard.chat.reasoning import THINK_TAGS
 from rollyard.chat.replies import Reply
 from rollyard.chat.template import SampledReply, Template

@@ -1,9 +1,7 @@
 """Building messages in one canonical form, and comparing them."""
 
 import json
-import operator
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import takewhile
 
 from rollyard.chat.tool_calls import arguments_or_empty, call_id, tool_call
 from rollyard.records import FunctionCall, Message
@@ -33,11 +31,6 @@ def fingerprint(message: Message) -> Hashable:
     if message["role"] == "assistant":
         text = text.strip()
     return message["role"], text, calls
-
-
-def common_prefix_length(one: Sequence[Hashable], other: Sequence[Hashable]) -> int:
-    """The length of the longest common prefix."""
-    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def _call_fingerprint(function: FunctionCall) -> tuple[str, str]:

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Hashable, Sequence
 
 from rollyard.base.concurrency import in_new_thread
-from rollyard.chat.messages import assistant_message, common_prefix_length, fingerprint
+from rollyard.base.prefixes import common_prefix_length
+from rollyard.chat.messages import assistant_message, fingerprint
 from rollyard.chat.parsers import parse_hermes
 from rollyard.chat.reasoning import split_reasoning
 from rollyard.chat.tool_calls import function_call

@@ -38,7 +38,7 @@ def _needed_venvs() -> set[Path]:
     with transaction() as database:
         rows = database.execute(query).all()
     pythons: dict[str | None, Python | None] = {}  # by image, since finding one starts a sandbox
-    needed: set[str] = set()
+    needed: set[Path] = set()
     for row in rows:
         manifest = Manifest(**row.manifest)
         if manifest.image not in pythons:

@@ -12,6 +12,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from rollyard.base.prefixes import common_prefix_length
 from rollyard.errors import InputError
 from rollyard.records import EpisodeRecord, Group, Missing, RewardValue, Turn
 from rollyard.store.files import Damaged, decode, encode, entries, is_partial, write_text
@@ -204,7 +205,7 @@ def _stored_turns(turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
     for turn in turns:
         row: dict[str, Any] = {"sampled_tokens": turn.usage.sampled_tokens, "cut": turn.cut}
         if tokens := turn.tokens:
-            kept = len(os.path.commonprefix([previous, list(tokens.context)]))  # noqa: RUF071 (these are not paths)
+            kept = common_prefix_length(previous, tokens.context)
             row["kept"] = kept
             row["added"] = tokens.context[kept:]
             row["sampled"] = tokens.sampled

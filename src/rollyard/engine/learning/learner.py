@@ -1,4 +1,4 @@
-"""The local learner: forward, backward and optimiser steps. Each distinct token of a micro-batch is computed once."""
+"""The local learner: forward, backward and optimiser steps. Examples share the tokens of their prefixes."""
 
 import math
 import time
@@ -24,9 +24,10 @@ from rollyard.engine.learning.interface import (
     default_micro_batch_tokens,
 )
 from rollyard.engine.learning.losses import LossInputs, needs_whole_examples, total_kl, total_loss
-from rollyard.engine.learning.micro_batches import Entry, is_one_row, micro_batches
+from rollyard.engine.learning.micro_batches import Entry, Series, is_one_row, micro_batches
 from rollyard.engine.learning.packed_batch import PackedBatch
 from rollyard.engine.learning.process_group import ProcessGroup, clip_gradients
+from rollyard.engine.learning.shared_prefix import SharedPrefix
 from rollyard.engine.model.language_model import LanguageModel
 from rollyard.errors import RollyardError
 
@@ -96,11 +97,14 @@ class LocalLearner:
         totals = _RankTotals()
 
         @torch.no_grad()
-        def forward(entries: list[Entry]) -> None:
+        def forward(entries: list[Entry], prefix: SharedPrefix) -> None:
             with self._model.adapter.disable_adapter() if without_adapter else nullcontext():
-                totals.add_logprobs(entries, self._pack(entries).logprobs(self._model, temperature))
+                totals.add_logprobs(entries, self._pack(entries, prefix).logprobs(self._model, temperature, prefix))
 
-        await self._for_each_micro_batch(forward, batch, keep_examples_whole=False)
+        for series in await self._model.worker.run(partial(self._plan, batch, keep_examples_whole=False)):
+            prefix = SharedPrefix(series.prefix)
+            for entries in series.micro_batches:
+                await self._run_pass(partial(forward, entries, prefix))
         ranks = await self._model.worker.run(partial(self._process_group.gather, totals))
         return _by_example(batch, ranks)
 
@@ -117,8 +121,14 @@ class LocalLearner:
                 logprobs = await self.logprobs(batch, objective.temperature)
                 loss, batch = await worker.run(partial(_linearize, objective, batch, logprobs, self._model.device))
                 objective = replace(objective, loss="cross_entropy")
-            backward = partial(self._backward, objective, totals)
-            await self._for_each_micro_batch(backward, batch, keep_examples_whole=needs_whole_examples(objective))
+            plan = await worker.run(partial(self._plan, batch, keep_examples_whole=needs_whole_examples(objective)))
+            for series in plan:
+                prefix = SharedPrefix(series.prefix)
+                reference_prefix = SharedPrefix(series.prefix)
+                for entries in series.micro_batches:
+                    await self._run_pass(partial(self._backward, objective, totals, entries, prefix, reference_prefix))
+                await self._run_pass(prefix.backward)
+                totals.computed_tokens += len(series.prefix)
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await worker.run(self._optimizer.zero_grad)
@@ -160,34 +170,39 @@ class LocalLearner:
         await self._model.worker.run(partial(state.restore, self._model, self._optimizer, folder))
         self._model.version = version
 
-    async def _for_each_micro_batch(
-        self, compute: Callable[[list[Entry]], None], batch: Sequence[TrainingExample], *, keep_examples_whole: bool
+    def _plan(self, batch: Sequence[TrainingExample], *, keep_examples_whole: bool) -> list[Series]:
+        """This rank's micro-batches."""
+        ranks = self._process_group
+        planned = micro_batches(
+            batch, self._model, ranks, self._micro_batch_tokens, keep_examples_whole=keep_examples_whole
+        )
+        if ranks.is_sharded:
+            passes = sum(len(series.micro_batches) for series in planned)
+            planned.append(Series((), [_DUMMY_MICRO_BATCH] * (max(ranks.gather(passes)) - passes)))
+        return planned
+
+    async def _run_pass(self, compute: Callable[[], None]) -> None:
+        """Call `compute` on the model's thread, and then give a sampler that shares the model its turn."""
+        started = time.monotonic()
+        await self._model.worker.run(compute)
+        if self._yield_to_sampler:
+            await self._yield_to_sampler((time.monotonic() - started) * _SAMPLER_TIME_FRACTION)
+
+    def _backward(
+        self,
+        objective: Objective,
+        totals: _RankTotals,
+        entries: list[Entry],
+        prefix: SharedPrefix,
+        reference_prefix: SharedPrefix,
     ) -> None:
-        """Call `compute` on each of this rank's micro-batches, on the model's thread."""
-
-        def plan() -> list[list[Entry]]:
-            planned = micro_batches(
-                batch,
-                self._model,
-                self._process_group,
-                self._micro_batch_tokens,
-                keep_examples_whole=keep_examples_whole,
-            )
-            passes = max(self._process_group.gather(len(planned))) if self._process_group.is_sharded else len(planned)
-            return planned + [_DUMMY_MICRO_BATCH] * (passes - len(planned))
-
-        for entries in await self._model.worker.run(plan):
-            started = time.monotonic()
-            await self._model.worker.run(partial(compute, entries))
-            if self._yield_to_sampler:
-                await self._yield_to_sampler((time.monotonic() - started) * _SAMPLER_TIME_FRACTION)
-
-    def _backward(self, objective: Objective, totals: _RankTotals, entries: list[Entry]) -> None:
         """Run the forward and backward pass of one micro-batch, and add its figures to `totals`."""
-        packed = self._pack(entries)
-        reference_logprobs = self._reference_logprobs(packed, objective.temperature) if objective.kl_weight else None
+        packed = self._pack(entries, prefix)
+        reference_logprobs = None
+        if objective.kl_weight:
+            reference_logprobs = self._reference_logprobs(packed, objective.temperature, reference_prefix)
         with self._model.gradient_checkpointing() if len(packed.tokens) > self._micro_batch_tokens else nullcontext():
-            logprobs = packed.logprobs(self._model, objective.temperature)
+            logprobs = packed.logprobs(self._model, objective.temperature, prefix)
         if entries is _DUMMY_MICRO_BATCH:
             (0 * logprobs).sum().backward()
             return
@@ -221,20 +236,21 @@ class LocalLearner:
         self._model.version = version
         return norm
 
-    def _pack(self, entries: Sequence[Entry]) -> PackedBatch:
-        return PackedBatch([entry.sequence for entry in entries], padded=self._model.needs_padding)
+    def _pack(self, entries: Sequence[Entry], prefix: SharedPrefix) -> PackedBatch:
+        sequences = [entry.sequence for entry in entries]
+        return PackedBatch(sequences, padded=self._model.needs_padding, prefix_length=len(prefix.tokens))
 
     @torch.no_grad()
-    def _reference_logprobs(self, packed: PackedBatch, temperature: float) -> Tensor:
+    def _reference_logprobs(self, packed: PackedBatch, temperature: float, prefix: SharedPrefix) -> Tensor:
         """The targets' log-probabilities under the reference model of the KL penalty."""
         if self._frozen_copy:
-            return packed.logprobs(self._frozen_copy, temperature)
+            return packed.logprobs(self._frozen_copy, temperature, prefix)
         if self._reference_adapter:
             reference_weights = self._model.using_weights(self._reference_adapter)
         else:
             reference_weights = self._model.adapter.disable_adapter()
         with reference_weights:
-            return packed.logprobs(self._model, temperature)
+            return packed.logprobs(self._model, temperature, prefix)
 
 
 def _loss_inputs(entries: Sequence[Entry], logprobs: Tensor) -> LossInputs:

@@ -1,8 +1,10 @@
 """Cutting a batch into micro-batches, such that sequences with a common prefix are computed together."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
+from rollyard.base.prefixes import common_prefix_length
 from rollyard.engine.learning.interface import TokenSequence, TrainingExample
 from rollyard.engine.learning.packed_batch import input_tokens, padded_rows
 from rollyard.engine.learning.process_group import ProcessGroup
@@ -16,6 +18,8 @@ _CHECKPOINTING_TIME_FACTOR = 1.5
 _OVERSIZE_SLACK = 1.25
 """An example that exceeds even the checkpointing budget may be joined by others, up to this many times its size, so
 that they still share its prefix."""
+_PASS_COST = 1 / 16
+"""Apart from its tokens, a pass takes as long as this fraction of the budget's tokens would."""
 
 
 class Entry(NamedTuple):
@@ -27,6 +31,28 @@ class Entry(NamedTuple):
     sequence: TokenSequence
 
 
+class Series(NamedTuple):
+    """Consecutive micro-batches, and a prefix of all their contexts that is computed once for them. It may be empty."""
+
+    prefix: Sequence[int]
+    micro_batches: list[list[Entry]]
+
+
+class _Tree(NamedTuple):
+    """A micro-batch, and its number of distinct tokens."""
+
+    entries: list[Entry]
+    size: int
+
+
+class _Plan(NamedTuple):
+    """One way to cut a batch, with its number of trees and its estimated time, in tokens."""
+
+    series: list[Series]
+    trees: int
+    cost: float
+
+
 def micro_batches(
     batch: Sequence[TrainingExample],
     model: LanguageModel,
@@ -34,7 +60,7 @@ def micro_batches(
     budget: int,
     *,
     keep_examples_whole: bool,
-) -> list[list[Entry]]:
+) -> list[Series]:
     """This rank's micro-batches. Any with over `budget` tokens needs gradient checkpointing.
 
     On padded batches, an example stays whole only if it is one row, whatever `keep_examples_whole` says.
@@ -45,7 +71,7 @@ def micro_batches(
         if example
     ]
     if model.needs_padding:
-        return _padded_micro_batches(units, process_group, budget)
+        return [Series((), _padded_micro_batches(units, process_group, budget))]
     if not keep_examples_whole:
         units = [[entry] for unit in units for entry in unit]
 
@@ -55,16 +81,58 @@ def micro_batches(
         units = [units[index] for index in own_indexes]
         tokens = [tokens[index] for index in own_indexes]
 
-    # Small trees repeat the prefix across each cut. If it is long, large trees with checkpointing are cheaper.
-    plans = [list(pack(tokens, budget))]
-    if len(plans[0]) > 1 and model.layers:
-        plans.append(list(pack(tokens, budget * _CHECKPOINTING_TOKEN_FACTOR, _OVERSIZE_SLACK)))
+    def plan(max_size: int, slack: float) -> _Plan:
+        trees = [
+            _Tree([entry for index in indexes for entry in units[index]], size)
+            for indexes, size in pack(tokens, max_size, slack)
+        ]
+        cost = sum(tree.size * (_CHECKPOINTING_TIME_FACTOR if tree.size > budget else 1) for tree in trees)
+        cost += len(trees) * budget * _PASS_COST
+        if process_group.is_sharded:  # every rank must make the same passes
+            return _Plan([Series((), [tree.entries for tree in trees])], len(trees), cost)
+        saving, series = _share_prefixes(trees, budget)
+        return _Plan(series, len(trees), cost - saving)
 
-    def cost(plan: list[tuple[list[int], int]]) -> float:
-        return sum(size * (_CHECKPOINTING_TIME_FACTOR if size > budget else 1) for _, size in plan)
+    # A long prefix leaves small trees little room. Then large trees with checkpointing are cheaper.
+    plans = [plan(budget, 1)]
+    if plans[0].trees > 1 and model.layers:
+        plans.append(plan(budget * _CHECKPOINTING_TOKEN_FACTOR, _OVERSIZE_SLACK))
+    return min(plans, key=lambda plan: plan.cost).series
 
-    cheapest = min(plans, key=cost)
-    return [[entry for index in indexes for entry in units[index]] for indexes, _ in cheapest]
+
+def _share_prefixes(trees: Sequence[_Tree], budget: int) -> tuple[float, list[Series]]:
+    """Cut the trees into the series that save the most tokens, by dynamic programming. Returns the saving too."""
+    # A tree with gradient checkpointing shares nothing, since it runs its layers a second time, in another order.
+    prefixes = [_prefix_of(tree.entries) if tree.size <= budget else [] for tree in trees]
+    common_lengths = [common_prefix_length(*pair) for pair in pairwise(prefixes)]
+    best_saving = [0.0]  # for the first n trees
+    last_series = {}  # for the first n trees: where their last series starts, and the length of its prefix
+    for end in range(1, len(trees) + 1):
+        best_saving.append(best_saving[-1])
+        last_series[end] = end - 1, 0
+        length = len(prefixes[end - 1])
+        for start in reversed(range(end - 1)):
+            length = min(length, common_lengths[start])
+            if not length:
+                break
+            saving = best_saving[start] + (end - start - 1) * length - budget * _PASS_COST
+            if saving > best_saving[end]:
+                best_saving[end] = saving
+                last_series[end] = start, length
+
+    series = []
+    end = len(trees)
+    while end:
+        start, length = last_series[end]
+        series.append(Series(prefixes[start][:length], [tree.entries for tree in trees[start:end]]))
+        end = start
+    return best_saving[-1], series[::-1]
+
+
+def _prefix_of(entries: Sequence[Entry]) -> Sequence[int]:
+    """The tokens that all the entries start with, short of any token that predicts a target."""
+    first = entries[0].sequence.context
+    return first[: min(common_prefix_length(first, entry.sequence.context[:-1]) for entry in entries)]
 
 
 def is_one_row(example: TrainingExample) -> bool:

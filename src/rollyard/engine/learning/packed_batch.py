@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollyard.engine.learning.interface import TokenSequence
+from rollyard.engine.learning.shared_prefix import SharedPrefix
 from rollyard.engine.model.attention import AttentionMetadata
 from rollyard.engine.model.language_model import LanguageModel
 from rollyard.engine.tree import Chain, TokenTree
@@ -37,24 +38,27 @@ def padded_rows(inputs: Sequence[list[int]]) -> list[list[int]]:
 class PackedBatch:
     """Sequences laid out for one forward pass: as a tree or, for a model without tree attention, as padded rows."""
 
-    def __init__(self, batch: Sequence[TokenSequence], *, padded: bool = False) -> None:
+    def __init__(self, batch: Sequence[TokenSequence], *, padded: bool = False, prefix_length: int = 0) -> None:
+        """A tree leaves out the sequences' first `prefix_length` tokens, which `logprobs` gets as a `SharedPrefix`."""
         self.tokens: list[int] = []
         """The tokens that go through the model, in the order of their hidden states."""
         self._padded_rows: list[list[int]] = []
         self._chains: list[Chain] = []
         inputs = [input_tokens(sequence) for sequence in batch]
-        paths = self._pack_as_rows(inputs) if padded else self._pack_as_tree(inputs)
+        paths = self._pack_as_rows(inputs) if padded else self._pack_as_tree(inputs, prefix_length)
 
         self._targets: list[int] = []
         self._predicting_nodes: list[int] = []
         """For each target, the index in `tokens` of the token whose hidden state predicts it."""
         for index, sequence in enumerate(batch):
             self._targets += sequence.targets
-            self._predicting_nodes += paths[index][len(sequence.context) - 1 : len(inputs[index])]
+            nodes = paths[index][len(sequence.context) - 1 : len(inputs[index])]
+            self._predicting_nodes += (node - prefix_length for node in nodes)
 
-    def _pack_as_tree(self, inputs: list[list[int]]) -> dict[int, Sequence[int]]:
-        """Lay the inputs out as a tree. Returns, for each input, the indexes of its tokens in `tokens`."""
+    def _pack_as_tree(self, inputs: list[list[int]], prefix_length: int) -> dict[int, Sequence[int]]:
+        """Lay the inputs out as a tree. Returns, for each input, its nodes. The prefix has the first ones."""
         tree = TokenTree()
+        tree.insert([], inputs[0][:prefix_length] if inputs else [])
         paths = {}
         for index in sorted(range(len(inputs)), key=lambda index: inputs[index]):
             chain = tree.insert([], inputs[index])
@@ -74,13 +78,14 @@ class PackedBatch:
             self.tokens += self._padded_rows[-1]
         return paths
 
-    def logprobs(self, model: LanguageModel, temperature: float) -> Tensor:
+    def logprobs(self, model: LanguageModel, temperature: float, prefix: SharedPrefix | None = None) -> Tensor:
         """The log-probability of each target of each sequence, in the order of the batch."""
         device = model.device
         if self._padded_rows:
             states = model.padded_states(torch.tensor(self._padded_rows, device=device))[0].flatten(0, 1)
         else:
-            states = model.tree_states(self.tokens, AttentionMetadata(self._chains, device))
+            all_kv = prefix.prepender(model) if prefix and prefix.tokens else None
+            states = model.tree_states(self.tokens, AttentionMetadata(self._chains, device, all_kv=all_kv))
         nodes, rows = torch.tensor(self._predicting_nodes, device=device).unique(return_inverse=True)
         targets = torch.tensor(self._targets, device=device)
         if model.plain_head:

@@ -105,11 +105,20 @@ class PassAttention(Protocol):
 class AttentionMetadata:
     """The `PassAttention` of a pass whose tokens are the new nodes of some chains of the tree, in order.
 
-    Without a cache the chains must be a whole tree in order of insertion, so that node n is token n.
+    Without a cache, the nodes must be numbered in the order of the tokens. If the first is not node 0, `all_kv`
+    supplies the earlier ones: it takes a layer's keys and values of the new nodes, and returns those of every node.
     """
 
-    def __init__(self, chains: Sequence[Chain], device: torch.device, cache: KVCache | None = None) -> None:
+    def __init__(
+        self,
+        chains: Sequence[Chain],
+        device: torch.device,
+        cache: KVCache | None = None,
+        *,
+        all_kv: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         self.cache = cache
+        self._all_kv = all_kv
         self._chains = chains
         nodes = [node for path, start in chains for node in path[start:]]
         self.nodes = torch.tensor(nodes, device=device)
@@ -133,7 +142,7 @@ class AttentionMetadata:
         key_heads = key.shape[1]
         uses_sdpa = softcap is None and sinks is None
         sdpa_heads = query.shape[1] // key_heads if uses_sdpa else None
-        queries = query.unflatten(1, (key_heads, -1))  # (tokens, key heads, heads per key head, head_dim)
+        queries = torch.unflatten(query, 1, (key_heads, -1))  # (tokens, key heads, heads per key head, head_dim)
         tiles, masks = self.tiles_and_masks(rule, query.dtype, sdpa_heads)
         kv_by_tile = self._gather_kv(tiles, join_kv(key, value))
 
@@ -144,12 +153,12 @@ class AttentionMetadata:
             return _attend(queries, kv, masks[0][:, None, None], scale, softcap, sinks).flatten(1, 2)
 
         sinks = None if sinks is None else sinks.view(key_heads, -1, 1, 1)
-        queries_by_tile = torch.split(queries, [len(tile.ancestors) for tile in tiles])
+        queries_by_tile = queries.split_with_sizes([tile.ancestors.shape[0] for tile in tiles])
         outputs = [
             _attend_tile(tile_queries, tile_kv, mask, scale, softcap, sinks)
             for tile_queries, tile_kv, mask in zip(queries_by_tile, kv_by_tile, masks, strict=True)
         ]
-        return torch.cat(outputs).flatten(1, 2)
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1, 2)
 
     def tiles_and_masks(
         self, rule: MaskRule | None, dtype: torch.dtype, sdpa_heads: int | None = None
@@ -181,6 +190,8 @@ class AttentionMetadata:
             table = self.cache.write(self._layers_cached, self.nodes, kv)
             # Lazy, so that a tile's rows are still in the processor's cache when they are used.
             return (table.index_select(0, tile.key_nodes) for tile in tiles)
+        if self._all_kv:
+            kv = self._all_kv(kv)
         # One gather and a split, since the backward pass of each gather fills a tensor the size of its source.
         key_nodes = torch.cat([tile.key_nodes for tile in tiles])
         return torch.split(kv.index_select(0, key_nodes), [len(tile.key_nodes) for tile in tiles])

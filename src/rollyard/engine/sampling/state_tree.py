@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from rollyard.chat.messages import common_prefix_length
+from rollyard.base.prefixes import common_prefix_length
 from rollyard.engine.model.stock_cache import Row
 
 

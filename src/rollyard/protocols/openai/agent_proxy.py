@@ -20,7 +20,8 @@ from starlette.requests import Request
 
 from rollyard.base import http_server
 from rollyard.base.deadlines import Deadline
-from rollyard.chat.messages import common_prefix_length, fingerprint
+from rollyard.base.prefixes import common_prefix_length
+from rollyard.chat.messages import fingerprint
 from rollyard.chat.tool_calls import InvalidCall, arguments_or_empty, parse_arguments
 from rollyard.env.boundary.calls import call
 from rollyard.env.session import LocalSession, LocalTaskSet
