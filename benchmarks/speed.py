@@ -1,7 +1,7 @@
 """Training speed on four workloads, each compared with a baseline.
 
 It writes speed.json, and the tables in docs/benchmarks.md. Every measurement has a process of its own.
-Run nothing else meanwhile; on two cores it takes about 20 minutes.
+Run nothing else meanwhile; on two cores it takes about half an hour.
 
     .venv/bin/python benchmarks/speed.py [WORKLOAD ...] [--trl 4 8 4-continuous]
 """
