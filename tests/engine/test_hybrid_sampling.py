@@ -7,6 +7,7 @@ import checkpoints
 import pytest
 import tiny
 import torch
+from decoding import decode_sequences
 from learners import cached_pair, model_pair
 
 from rollyard.chat.template import Template
@@ -25,18 +26,6 @@ MAIN_HYBRIDS = ["qwen3_5_text", "lfm2", "mamba"]
 
 def random_tokens(length, seed=0):
     return Random(seed).choices(range(3, 32), k=length)
-
-
-def decode(decoder, requests, *, stagger=0):
-    """Run requests to their ends, a new one joining after every `stagger` passes. Returns their sequences."""
-    sequences = [SequenceState(request) for request in requests]
-    passes = 0
-    while not all(sequence.done for sequence in sequences):
-        arrived = sequences[: passes // stagger + 1] if stagger else sequences
-        if waiting := [sequence for sequence in arrived if not sequence.done]:
-            decoder.advance(waiting)
-        passes += 1
-    return sequences
 
 
 def assert_exact(stock, sequences):
@@ -60,7 +49,7 @@ def play_turns(decoder):
     played = []
     for turn in range(3):
         requests = [SampleRequest(context, 3, seed=10 * turn + index) for index, context in enumerate(contexts)]
-        sequences = decode(decoder, requests)
+        sequences = decode_sequences(decoder, requests)
         played += sequences
         contexts = [sequence.tokens + random_tokens(2 + index % 3, index) for index, sequence in enumerate(sequences)]
     return played
@@ -123,7 +112,7 @@ def test_a_scan_that_ignores_its_state_is_found_even_where_rounding_hides_it(dty
 def test_sequences_of_different_lengths_decode_in_one_pass(architecture, monkeypatch):
     model, _ = cached_pair(architecture)
     passes = record_passes(monkeypatch, model)
-    decode(PaddedDecoder(model), [SampleRequest([3 + index] * (2 + 3 * index), 3) for index in range(3)])
+    decode_sequences(PaddedDecoder(model), [SampleRequest([3 + index] * (2 + 3 * index), 3) for index in range(3)])
     assert passes == [(1, 2), (1, 5), (1, 8), (3, 1), (3, 1)]
 
 
@@ -131,7 +120,7 @@ def test_short_sequences_are_not_padded_to_a_far_longer_one(monkeypatch):
     model, _ = cached_pair("lfm2")
     passes = record_passes(monkeypatch, model)
     requests = [SampleRequest([3] * 1500, 2), SampleRequest([4, 4], 5), SampleRequest([5, 5, 5], 5)]
-    decode(PaddedDecoder(model, tokens_per_pass=2000), requests)
+    decode_sequences(PaddedDecoder(model, tokens_per_pass=2000), requests)
     assert max(rows for rows, _ in passes) == 2
 
 
@@ -140,7 +129,9 @@ def test_episodes_that_come_late_share_a_prompt_that_is_read_in_chunks(stagger, 
     model, stock = cached_pair("lfm2")
     passes = record_passes(monkeypatch, model)
     decoder = PaddedDecoder(model, tokens_per_pass=16)
-    sequences = decode(decoder, [SampleRequest(random_tokens(70), 1, seed=seed) for seed in range(4)], stagger=stagger)
+    sequences = decode_sequences(
+        decoder, [SampleRequest(random_tokens(70), 1, seed=seed) for seed in range(4)], stagger=stagger
+    )
     assert_exact(stock, sequences)
     assert decoder.computed_tokens == 70
     assert max(rows * tokens for rows, tokens in passes) == 16
@@ -150,14 +141,14 @@ def test_no_pass_holds_more_than_the_budget_however_many_sequences_wait(monkeypa
     model, stock = cached_pair("lfm2")
     passes = record_passes(monkeypatch, model)
     requests = [SampleRequest([first] * 4, 2, seed=first) for first in range(3, 15)]
-    assert_exact(stock, decode(PaddedDecoder(model, tokens_per_pass=8), requests))
+    assert_exact(stock, decode_sequences(PaddedDecoder(model, tokens_per_pass=8), requests))
     assert max(rows * tokens for rows, tokens in passes) == 8
 
 
 def test_a_preamble_is_read_twice_at_most_when_prompts_come_one_by_one():
     decoder = PaddedDecoder(cached_pair("lfm2")[0])
     for task in range(3, 9):
-        decode(decoder, [SampleRequest(random_tokens(50) + [task] * 10, 1)])
+        decode_sequences(decoder, [SampleRequest(random_tokens(50) + [task] * 10, 1)])
     assert decoder.computed_tokens == 2 * 50 + 6 * 10
 
 
@@ -167,7 +158,7 @@ def test_a_history_is_read_twice_at_most_when_the_template_rewrites_the_end_of_e
     history = []
     for turn in range(6):
         history += random_tokens(10, turn)
-        assert_exact(stock, decode(decoder, [SampleRequest([*history, 1, 1], 1)]))
+        assert_exact(stock, decode_sequences(decoder, [SampleRequest([*history, 1, 1], 1)]))
     assert decoder.computed_tokens == 6 * 12 + 5 * 10
 
 
@@ -193,12 +184,12 @@ def test_a_reply_in_chunks_keeps_few_states_and_can_be_cut_within_its_last_chunk
     decoder = PaddedDecoder(model)
     tokens = random_tokens(20)
     for chunk in range(8):
-        [sequence] = decode(decoder, [SampleRequest(tokens, 6, seed=chunk)])
+        [sequence] = decode_sequences(decoder, [SampleRequest(tokens, 6, seed=chunk)])
         tokens = sequence.tokens
     assert decoder.kept_bytes == 3 * model.cache_support.bytes_per_row
 
     before = decoder.computed_tokens
-    assert_exact(stock, decode(decoder, [SampleRequest([*tokens[:-4], 1, 1], 1)]))
+    assert_exact(stock, decode_sequences(decoder, [SampleRequest([*tokens[:-4], 1, 1], 1)]))
     assert decoder.computed_tokens - before == 3 + 2
 
 
@@ -215,7 +206,7 @@ def test_kept_states_stay_within_their_memory_and_one_in_use_outlasts_the_rest()
     max_bytes = 6 * model.cache_support.row_bytes(25)
     decoder = PaddedDecoder(model, max_bytes=max_bytes)
     for task in range(3, 23):
-        decode(decoder, [SampleRequest(random_tokens(20) + [task] * 3, 2)])
+        decode_sequences(decoder, [SampleRequest(random_tokens(20) + [task] * 3, 2)])
         assert decoder.kept_bytes <= max_bytes
     assert decoder.computed_tokens == 2 * 20 + 20 * 4
 
@@ -224,7 +215,7 @@ def test_a_request_that_outgrows_memory_fails_alone():
     model, stock = cached_pair("lfm2")
     decoder = PaddedDecoder(model, max_bytes=model.cache_support.row_bytes(20))
     requests = [SampleRequest([3] * 30, 2), SampleRequest([4] * 18, 9), SampleRequest([5, 6], 4)]
-    too_long, outgrown, short = decode(decoder, requests)
+    too_long, outgrown, short = decode_sequences(decoder, requests)
     assert "only 20 tokens" in str(too_long.error)
     assert "only 20 tokens" in str(outgrown.error)
     assert len(outgrown.tokens) == 21
@@ -239,7 +230,7 @@ def test_a_cancelled_request_leaves_the_others_exact():
         decoder.advance([decoding, other, reading])
     while not other.done:
         decoder.advance([other])
-    assert_exact(stock, [other, *decode(decoder, [reading.request])])
+    assert_exact(stock, [other, *decode_sequences(decoder, [reading.request])])
 
 
 @pytest.mark.parametrize("architecture", MAIN_HYBRIDS)
@@ -316,5 +307,5 @@ def test_a_model_with_no_usable_cache_says_so_and_stays_within_the_budget(monkey
     assert "reads its whole context again" in caplog.text
     passes = record_passes(monkeypatch, model)
     requests = [SampleRequest([first] * 5, 4, seed=first) for first in range(3, 9)]
-    assert_exact(stock, decode(PaddedDecoder(model, tokens_per_pass=16), requests))
+    assert_exact(stock, decode_sequences(PaddedDecoder(model, tokens_per_pass=16), requests))
     assert max(rows * tokens for rows, tokens in passes) == 16

@@ -10,7 +10,12 @@ from rollyard.engine.sampling.sequences import SequenceState
 
 
 def decode(decoder, requests, *, stagger=0):
-    """Run requests to their ends, a new one joining after every `stagger` passes. A failed one gives its error."""
+    """The samples of `decode_sequences`. A failed request gives its error."""
+    return [sequence.error or sequence.to_sample() for sequence in decode_sequences(decoder, requests, stagger=stagger)]
+
+
+def decode_sequences(decoder, requests, *, stagger=0):
+    """Run requests to their ends, a new one joining after every `stagger` passes."""
     sequences = [SequenceState(request) for request in requests]
     passes = 0
     while not all(sequence.done for sequence in sequences):
@@ -18,7 +23,7 @@ def decode(decoder, requests, *, stagger=0):
         if waiting := [sequence for sequence in arrived if not sequence.done]:
             decoder.advance(waiting)
         passes += 1
-    return [sequence.error or sequence.to_sample() for sequence in sequences]
+    return sequences
 
 
 def stock_sample(stock, request):
