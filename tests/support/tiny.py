@@ -28,7 +28,13 @@ ARCHITECTURES = {
     "gemma2": {"sliding_window": 3, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "granite": {"logits_scaling": 4.0},
     "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "llama4_text": {"attention_chunk_size": 4, "moe_layers": [], "intermediate_size_mlp": 48},
+    "llama4_text": {
+        "attention_chunk_size": 4,
+        "moe_layers": [],
+        "intermediate_size_mlp": 48,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 4,
+    },
     "gpt2": {},
     "gemma4_text": {
         "num_hidden_layers": 4,

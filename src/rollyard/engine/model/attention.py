@@ -279,8 +279,20 @@ def _tree_attention(
 ) -> tuple[Tensor, None]:
     """The attention function that transformers calls. `s_aux` is its name for attention sinks."""
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        q = _rescale_by_position(q, attention_metadata.positions, module)
     scale = scaling or query.shape[-1] ** -0.5
     return attention_metadata.attend(q, k, v, attention_mask, scale, softcap, s_aux)[None], None
+
+
+def _rescale_by_position(query: Tensor, positions: Tensor, module: Any) -> Tensor:
+    """Correct Llama 4's scaling of late queries, whose code takes a token's index in the row for its position."""
+
+    def scales(positions: Tensor) -> Tensor:
+        return torch.log1p(((positions + 1) / float(module.floor_scale)).floor()) * float(module.attn_scale) + 1
+
+    indexes = torch.arange(len(positions), device=positions.device)
+    return (query * (scales(positions) / scales(indexes))[:, None, None]).to(query.dtype)
 
 
 AttentionInterface.register(IMPLEMENTATION, _tree_attention)
