@@ -50,7 +50,7 @@ class ModelWithoutLayers:
         if self.is_decoding and isinstance(attention, AttentionMetadata):
             attention.tiles_and_masks(RULE, torch.float32, sdpa_heads=4)
         elif self.is_decoding:
-            attention._block_mask(attention._cache.first_visible(1, RULE)[attention.positions])
+            attention._block_mask(attention._cache.first_visible(1, RULE)[attention.positions], query_count=4)
         return torch.zeros(len(tokens), 1)
 
     def logits(self, states):

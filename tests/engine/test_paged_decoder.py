@@ -105,6 +105,18 @@ def test_a_paged_decoder_that_fails_its_self_test_is_replaced_with_a_warning(cap
     assert sample.tokens == stock_sample(stock, request).tokens
 
 
+def test_the_self_test_compiles_the_kernel_for_every_batch_size():
+    batch_sizes = set()
+
+    def kernel(query, *_, **__):
+        batch_sizes.add(len(query))
+        return query, None
+
+    model, _ = cached_pair("llama")
+    decode(GpuDecoder(model, partial(PagedDecoder, capacity=16384, kernel=kernel)), [SampleRequest([3, 4], 1)])
+    assert batch_sizes == {16, 64, 256}
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_attention_itself_samples_what_the_stock_model_does_with_sinks_and_a_window():
@@ -115,9 +127,9 @@ def test_flex_attention_itself_samples_what_the_stock_model_does_with_sinks_and_
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
-def test_the_compiled_kernel_samples_what_the_stock_model_does(architecture):
-    model, stock = cached_pair(architecture, head_dim=16)
+@pytest.mark.parametrize(("architecture", "heads"), [("qwen3", 6), ("gemma2", 4)])
+def test_the_compiled_kernel_samples_what_the_stock_model_does(architecture, heads):
+    model, stock = cached_pair(architecture, head_dim=16, num_attention_heads=heads, hidden_size=48)
     requests = [
         SampleRequest([3 + position % 7 for position in range(length)], 6, seed=length) for length in (5, 126, 300)
     ]

@@ -90,6 +90,24 @@ async def test_the_reference_model_has_a_prefix_of_its_own(has_own_reference):
     assert relative_error(gradient, pop_gradient(model.hf_model)) < 1e-4
 
 
+async def test_gspo_on_episodes_of_two_turns_is_the_same_as_in_one_pass():
+    model, stock = model_pair("llama")
+    batch = []
+    for [first] in group(range(3, 23)):
+        second = replace(
+            first, context=[*first.context, *first.targets[:2], 30], targets=[5, 6], weights=first.weights[:2]
+        )
+        turns = [(turn, tiny.stock_logprobs(stock, turn.context, turn.targets) - 0.1) for turn in (first, second)]
+        batch.append([replace(turn, sampled_logprobs=logprobs.tolist()) for turn, logprobs in turns])
+    objective = Objective(loss="gspo", kl_weight=1)
+
+    in_parts = await LocalLearner(model, micro_batch_tokens=50, needs_reference=True).forward_backward(batch, objective)
+    gradient = pop_gradient(model.hf_model)
+    at_once = await LocalLearner(model, needs_reference=True).forward_backward(batch, objective)
+    assert in_parts.computed_tokens == at_once.computed_tokens
+    assert relative_error(gradient, pop_gradient(model.hf_model)) < 1e-4
+
+
 async def test_in_bfloat16_the_gradient_is_near_the_stock_models_in_float32(device):
     stock = tiny.model("llama", initializer_range=0.05)
     model = LanguageModel(copy.deepcopy(stock).to(device), autocast=torch.bfloat16)

@@ -40,7 +40,7 @@ def stock_sample(stock, request):
 
 
 def plain_flex_attention(query, keys, values, *, block_mask, score_mod, scale, **_):
-    """What FlexAttention's kernel computes for one query per row: it visits the listed pages, and applies the mask."""
+    """What FlexAttention computes when a row's queries share a mask: it visits the listed pages, and masks them."""
     rows = torch.arange(len(query), device=query.device)[:, None]
     slots = torch.arange(keys.shape[2], device=query.device)
     pages = block_mask.kv_indices[:, 0, 0]
@@ -48,7 +48,6 @@ def plain_flex_attention(query, keys, values, *, block_mask, score_mod, scale, *
     is_listed = ((pages[:, :, None] == slots // block_mask.BLOCK_SIZE[1]) & is_counted[:, :, None]).any(1)
     is_visible = is_listed & block_mask.mask_mod(rows, None, None, slots)
 
-    keys, values = (states.repeat_interleave(query.shape[1] // keys.shape[1], 1) for states in (keys, values))
     scores = query @ keys.mT * scale
     if score_mod:
         scores = score_mod(scores, None, None, None, None)

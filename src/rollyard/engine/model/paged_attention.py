@@ -87,27 +87,31 @@ class PagedAttention:
     ) -> Tensor:
         self._layers_cached += 1
         table = self._cache.kv.write(self._layers_cached, self._slots, join_kv(key, value))
-        if rule not in self.memo:
-            self.memo[rule] = self._block_mask(self._cache.first_visible(self._layers_cached, rule)[self.positions])
+        # The heads that share a key head count as more queries. With `enable_gqa`, PyTorch would use its decoding
+        # kernel only if their number were a power of two.
+        queries = query.unflatten(1, (key.shape[1], -1)).to(table.dtype)
+        query_count = queries.shape[2]
+        if (rule, query_count) not in self.memo:
+            first_visible = self._cache.first_visible(self._layers_cached, rule)[self.positions]
+            self.memo[rule, query_count] = self._block_mask(first_visible, query_count)
         # The whole cache is one long sequence of keys, which every row of the batch shares.
         keys, values = table.transpose(0, 1)[None].split([key.shape[2], value.shape[2]], 3)
         output, extras = self._kernel(
-            query[:, :, None].to(table.dtype),
+            queries,
             keys,
             values,
             score_mod=_capped(softcap) if softcap else None,
-            block_mask=self.memo[rule],
+            block_mask=self.memo[rule, query_count],
             scale=scale,
-            enable_gqa=True,
             return_aux=AuxRequest(lse=sinks is not None),
         )
-        attended: Tensor = output[:, :, 0]
+        attended: Tensor = output.flatten(1, 2)
         if sinks is None:
             return attended
         # A sink is one more score in the softmax, with no value.
-        return (attended * torch.sigmoid(extras.lse - sinks[:, None])).to(output.dtype)
+        return (attended * torch.sigmoid(extras.lse.flatten(1) - sinks)[..., None]).to(output.dtype)
 
-    def _block_mask(self, first_visible: Tensor) -> BlockMask:
+    def _block_mask(self, first_visible: Tensor, query_count: int) -> BlockMask:
         """The mask for layers in which each query sees from its `first_visible` position to its own."""
         page_size = self._cache.page_size
         page_index = self._cache.page_index
@@ -131,7 +135,7 @@ class PagedAttention:
             kv_indices=listed_pages[:, None, None],
             BLOCK_SIZE=(_QUERY_BLOCK_SIZE, page_size),
             mask_mod=is_visible,
-            seq_lengths=(1, self._cache.kv.capacity),
+            seq_lengths=(query_count, self._cache.kv.capacity),
             compute_q_blocks=False,  # those are for a backward pass
         )
 

@@ -2,6 +2,11 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import islice, product
+from random import Random
+
+import torch
+from torch import Tensor
 
 from rollyard.engine.model.language_model import LanguageModel
 from rollyard.engine.sampling.paged_decoder import PagedDecoder
@@ -13,10 +18,16 @@ from rollyard.records import SampleRequest
 
 log = logging.getLogger(__name__)
 
-_SELF_TEST = SampleRequest([5 + position % 17 for position in range(150)], max_tokens=1, temperature=0)
-"""Its prompt fills more than one page."""
+_TOKENS = range(5, 22)
+_SELF_TEST_BATCHES = [
+    [Random(length).choices(_TOKENS, k=length) for length in (40, 131, 150)],
+    [[*start, 5] for start in islice(product(_TOKENS, repeat=2), 20)],
+    [[*start, 6] for start in islice(product(_TOKENS, repeat=2), 20, 90)],
+]
+"""Prompts for each of the paged decoder's batch sizes. Some fill more than one page."""
+# The largest mean gap between the two decoders' log-probabilities, in a batch.
 _FLOAT32_TOLERANCE = 1e-3
-_BFLOAT16_TOLERANCE = 0.3
+_BFLOAT16_TOLERANCE = 0.15
 
 
 class GpuDecoder:
@@ -37,12 +48,13 @@ class GpuDecoder:
     def _choose(self) -> Decoder:
         tree = TreeDecoder(self._model)
         paged = self._make_paged(self._model)
-        expected = _self_test_logprob(tree)
+        expected = _self_test_logprobs(tree)
         try:
-            gap = abs(_self_test_logprob(paged) - expected)
+            pairs = zip(_self_test_logprobs(paged), expected, strict=True)
+            gap = max(float((found - wanted).abs().mean()) for found, wanted in pairs)
             if gap <= (_FLOAT32_TOLERANCE if self._model.is_float32 else _BFLOAT16_TOLERANCE):
                 return paged
-            problem = f"a log-probability is off by {gap:.2g}"
+            problem = f"log-probabilities are off by {gap:.2g}"
         except Exception as error:  # compiling can fail in many ways
             problem = one_line(error)
         log.warning("Sampling will be slow, because paged attention does not work here: %.300s", problem)
@@ -50,10 +62,15 @@ class GpuDecoder:
         return tree
 
 
-def _self_test_logprob(decoder: Decoder) -> float:
-    sequence = SequenceState(_SELF_TEST)
-    while not sequence.done:
-        decoder.advance([sequence])
-    if sequence.error:
-        raise sequence.error
-    return sequence.logprobs[0]
+def _self_test_logprobs(decoder: Decoder) -> list[Tensor]:
+    """For each batch, the log-probability of the likeliest token after each prompt."""
+    logprobs = []
+    for prompts in _SELF_TEST_BATCHES:
+        sequences = [SequenceState(SampleRequest(prompt, max_tokens=1, temperature=0)) for prompt in prompts]
+        while unfinished := [sequence for sequence in sequences if not sequence.done]:
+            decoder.advance(unfinished)
+        for sequence in sequences:
+            if sequence.error:
+                raise sequence.error
+        logprobs.append(torch.tensor([sequence.logprobs[0] for sequence in sequences]))
+    return logprobs

@@ -13,6 +13,8 @@ from rollyard.engine.tree import Chain, TokenTree
 
 MAX_RUNNING_SEQUENCES = 256
 _MAX_DEFAULT_CAPACITY = 1 << 22
+_TRAINING_COPIES = 3
+"""Of each trained weight: its gradient, and Adam's two moments."""
 _MEMORY_BOUND_TOKENS = {"cpu": 28, "accelerator": 128}
 """Up to about this many tokens, a pass is limited by reading the weights, so it can be filled with drafts for free."""
 _HIDDEN_STATES = "states"
@@ -29,7 +31,7 @@ class TreeDecoder:
     def __init__(
         self, model: LanguageModel, *, capacity: int | None = None, tokens_per_pass: int = 1024, speculate: bool = True
     ) -> None:
-        """`capacity` is the cache's size in tokens. The default is what fits a third of the free memory."""
+        """`capacity` is the cache's size in tokens. The default is `default_capacity`."""
         device_kind = "cpu" if model.device.type == "cpu" else "accelerator"
         self._max_tokens_with_drafts = _MEMORY_BOUND_TOKENS[device_kind] if speculate else 0
         self._model = model
@@ -158,8 +160,11 @@ class TreeDecoder:
 
 
 def default_capacity(model: LanguageModel) -> int:
-    """How many tokens' keys and values fit in a third of the free memory."""
-    return min(free_memory(model.device) // 3 // model.bytes_per_node, _MAX_DEFAULT_CAPACITY)
+    """How many tokens' keys and values fit in a third of the memory that is free, and that training will not need."""
+    free = free_memory(model.device)
+    training_bytes = _TRAINING_COPIES * sum(parameter.nbytes for parameter in model.trained_parameters)
+    spare = max(free - training_bytes, free // 4)  # the optimiser's state may be allocated already
+    return min(spare // 3 // model.bytes_per_node, _MAX_DEFAULT_CAPACITY)
 
 
 def _uncomputed_tokens(sequences: Iterable[SequenceState]) -> int:
