@@ -23,7 +23,7 @@ class CallTags:
     closing: str
     """Empty if a call reaches to the next opening tag."""
     arguments: str
-    """A regex for the stretches of a call in which tags are only text."""
+    """A regex that matches a call's arguments, so that a tag inside them is skipped. See `literals` and `element`."""
 
     def find(self, text: str, position: int, *tags: str, was_cut: bool = False) -> int:
         """Where the next of the tags starts, outside any call's arguments. The text's length if none does.

@@ -38,11 +38,11 @@ class CallFormat:
     markup: tuple[str, ...] = ()
     """The tokens that a call is written with. In a reply they stay special tokens. Elsewhere they become text."""
     reasoning: ReasoningSyntax = THINK_TAGS
-    """How the same models set their reasoning apart."""
+    """How the same models set their reasoning apart. If in `Channels`, each call is a message in those too."""
     end_tags: tuple[str, ...] = ()
-    """The tokens that end a turn with calls and a turn without, if the template needs the right one of them."""
+    """(The end token of a turn with calls, that of a turn without). Empty if any end token will do for both."""
     last_text: str = ""
-    """What the last call ends with, if that is not a closing tag."""
+    """What `span` looks for as the end of the last call, such as a brace, if there is no closing tag."""
     inner_opening: str = ""
     """The tag of each call within a block. DeepSeek-R1's template opens only a conversation's first block."""
     is_bare_json: bool = False

@@ -99,12 +99,12 @@ class Template:
     def _choose_tool_format(self) -> None:
         traits = self._traits
         chosen: str | None = self._tool_format
-        if chosen not in FORMATS:
+        if chosen not in FORMATS:  # "auto" takes any detected format; "written" and "auto_v1", only one of V1_FORMATS
             chosen = traits.call_format if chosen == "auto" or traits.call_format in V1_FORMATS else None
         self.call_format = chosen or "hermes"
         """The name of the format of this model's tool calls."""
 
-        # Stored runs were trained on the way that version 1 renders its formats, so those keep their own rules.
+        # The first release's formats, V1_FORMATS, keep their original rendering, since stored runs were trained on it.
         is_own_format_after_v1 = chosen is not None and chosen == traits.call_format and chosen not in V1_FORMATS
         self._needs_tool_calls = is_own_format_after_v1 and traits.renders_calls
         """Whether the template gets `tool_calls` even for a sampled reply. Many render results only after those."""
@@ -224,8 +224,9 @@ class Template:
         """Whether the template can be left to write the `tool_calls` of a reply that was not sampled."""
         if self._needs_tool_calls:
             return self._traits.renders_prose_with_calls or not reply["content"]
-        is_known_by_tokens = self.call_format == self._traits.call_format and self.call_format not in V1_FORMATS
-        return not (self.uses_prompted_tools or is_known_by_tokens)
+        # Here, such a format was detected by its tokens alone (see `probing._format_of_tokens`).
+        template_lacks_calls = self.call_format == self._traits.call_format and self.call_format not in V1_FORMATS
+        return not (self.uses_prompted_tools or template_lacks_calls)
 
     def _with_reasoning_placed(self, message: TemplateMessage) -> TemplateMessage:
         """The message with its reasoning under the key that the template reads, or else at the start of its content."""

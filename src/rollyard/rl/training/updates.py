@@ -16,7 +16,7 @@ class Minibatch:
     examples: Sequence[TrainingExample]
     objective: Objective
     tokens: int
-    """The number of tokens to average over. It includes episodes whose advantage is 0, which need no example."""
+    """The number of sampled tokens, for metrics. It includes episodes whose advantage is 0, which need no example."""
 
 
 @dataclass(frozen=True)
