@@ -20,22 +20,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ign
 settings.register_profile("rollyard", deadline=None, derandomize=True, database=None)
 settings.load_profile("rollyard")
 
-LONGEST_FILES = [
-    "test_examples.py",
-    "test_ray.py",
-    "test_server.py",
-    "test_checks.py",
-    "test_deploy.py",
-    "test_resume.py",
-    "test_leases.py",
-    "test_docs.py",
-    "test_openenv.py",
-    "test_training.py",
-    "test_soak.py",
-    "test_packaging.py",
-    "test_dashboard.py",
-    "test_tuning.py",
-]
+LONGEST_FILES = {"test_examples.py", "test_ray.py"}
 
 
 def pytest_addoption(parser):
@@ -44,8 +29,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that no worker is left running one alone at the end."""
-    order = {name: index for index, name in enumerate(LONGEST_FILES)}
-    items.sort(key=lambda item: order.get(item.path.name, len(order)))
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 @pytest.fixture(scope="session")
