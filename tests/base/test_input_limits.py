@@ -25,6 +25,7 @@ def gzip_bomb(start):
     return gzip.compress(start.encode()) + gzip.compress(b"a" * (16 << 20)) * 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

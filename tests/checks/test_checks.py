@@ -142,6 +142,7 @@ def check(cli, env, *flags):
     return report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found_and_nothing_else(cli, tmp_path, fault):
     code, expected = FAULTS[fault]
@@ -255,6 +256,7 @@ def chat_template(message_body):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("planted", "expected"),
     [

@@ -123,6 +123,7 @@ def test_a_tool_that_always_fails(train, monkeypatch):
     assert episode["calls"][0]["error"] == "Error: OSError: no disk"
 
 
+@pytest.mark.slow
 def test_entropy_collapse(train):
     def repetitive(episode):
         return sum(episode.reply.encode()) / 1e5
@@ -155,6 +156,7 @@ def test_training_reward_that_rises_while_held_out_reward_falls(train):
     assert episode["step"] == 12
 
 
+@pytest.mark.slow
 def test_a_slow_environment(train):
     async def slow(episode):
         await asyncio.sleep(1.5)

@@ -313,6 +313,7 @@ def test_what_the_model_sees_is_printed_short_and_as_text(cli, tmp_path):
     assert list(json.loads(out)) == ["ok", "findings", "episodes", "measurements", "demonstrations"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marker", ["class Lock", "lake = Gym"])
 def test_the_worlds_in_the_docs_have_no_finding(check, marker):
     page = (ROOT / "docs/environments.md").read_text()

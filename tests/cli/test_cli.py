@@ -53,6 +53,7 @@ def test_the_public_names_are_fixed_and_importing_them_does_not_load_torch():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.slow
 def test_train_gives_json_alone_on_stdout_and_flags_override_the_file(cli, folder):
     flags = (
         "--max-steps 2 --eval.every 1 --clip 0.1 0.3 --sampling.template.enable-thinking false --rewards.turn-limit -1"
@@ -140,6 +141,7 @@ def test_ctrl_c_stops_the_run_cleanly(folder):
     assert run.weights.endswith(f"step-{run.step:06}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "flags", "message"),
     [

@@ -255,6 +255,7 @@ def test_a_burst_of_repeated_lines_is_followed_once_each_through_a_bad_connectio
     assert list(flaky_client.logs(folder.id, tail=60_001))[:-1] == written[-60_000:]
 
 
+@pytest.mark.slow
 def test_a_mix_has_metrics_and_episodes_for_each_environment(cli, tmp_path, tiny_model):
     letters(tmp_path / "one", tiny_model)
     letters(
@@ -411,6 +412,7 @@ def test_a_password_in_a_url_is_never_stored(cli, home):
     assert not any(b"hunter2" in file.read_bytes() for file in home.rglob("*") if file.is_file())
 
 
+@pytest.mark.slow
 def test_a_hung_run_is_ended_when_it_is_stopped(start_run):
     folder = start_run()
     Path(folder.read().envs[0], "environment.py").write_text(

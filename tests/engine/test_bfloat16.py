@@ -100,6 +100,7 @@ def test_gaps_are_judged_by_their_largest_and_their_mean(gaps, is_float32, is_to
     assert (describe_excess(gaps, is_float32=is_float32) is not None) == is_too_large
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", [0, 0.15])
 def test_check_and_a_run_report_a_small_gap_on_every_token(cli, tmp_path, tiny_model, monkeypatch, shift, device):
     logprobs = PackedBatch.logprobs

@@ -69,6 +69,7 @@ def record_passes(monkeypatch, model):
     return shapes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [*HYBRIDS, "bloom"])
 def test_preambles_prompts_and_histories_are_computed_once_and_exactly(architecture):
     model, stock = cached_pair(architecture)

@@ -85,6 +85,7 @@ def divergence(model, other):
     return torch.distributions.kl_divergence(next_token_distribution(model), next_token_distribution(other))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 @pytest.mark.parametrize("loss", ["importance_sampling", "ppo", "cispo", "gspo"])
 async def test_on_policy_each_loss_climbs_the_expected_reward(loss, temperature):

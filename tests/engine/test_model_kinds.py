@@ -88,6 +88,7 @@ def within_text_layer(name):
     return re.sub(r"^base_model\.model\.(model\.(language_model\.)?|language_model\.model\.)layers\.\d\.", "", name)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize("model_type", [*checkpoints.MULTIMODAL, *checkpoints.MIXTURES])
 def test_a_model_trains_on_the_tree_and_plain_peft_loads_its_adapter(published, tmp_path, model_type, exact):

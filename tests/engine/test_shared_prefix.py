@@ -37,6 +37,7 @@ def stock_gradient(stock, batch):
     return pop_gradient(stock)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant", [*(variant for variant in FULL_VARIANTS if variant[0] in TREE_MODELS), *LORA_VARIANTS], ids=str
 )

@@ -56,6 +56,7 @@ def test_a_server_that_has_restarted_gets_the_adapter_again(train):
     assert vllm.events[3] == vllm.events[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [

@@ -153,6 +153,7 @@ values = st.recursive(
 places = st.sampled_from(list(OUTCOME_OF_AN_ERROR))
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(place=places, error=errors, is_async=st.booleans())
 def test_any_exception_gives_the_outcome_of_its_place(place, error, is_async):
@@ -167,6 +168,7 @@ def test_any_exception_gives_the_outcome_of_its_place(place, error, is_async):
     assert_can_be_stored_and_summarised(episode)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(place=places, data=st.data(), is_async=st.booleans())
 def test_any_value_gives_a_finite_reward_or_a_named_failure(place, data, is_async):

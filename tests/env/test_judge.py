@@ -46,6 +46,7 @@ class InObject:
         return await self.inner(episode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [partial, in_lambda, in_async_function, in_sync_function, InObject])
 async def test_a_wrapped_judge_keeps_its_slots_and_its_queue_does_not_time_out(serve, wrap):
     slot = threading.Lock()

@@ -108,6 +108,7 @@ async def test_a_server_that_refuses_to_open_is_reported_with_its_status(peer, m
         await play(make_env(peer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [

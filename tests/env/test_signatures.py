@@ -121,6 +121,7 @@ LINES = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(LINES), max_size=8, unique=True))
 def test_no_word_of_any_docstring_is_lost(lines):
@@ -390,6 +391,7 @@ NAMES = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.dictionaries(st.sampled_from(NAMES), st.sampled_from(TYPED_VALUES), max_size=4))
 def test_any_signature_has_a_schema_by_which_every_format_gives_it_typed_values(parameters):

@@ -56,6 +56,7 @@ def is_seven(episode):
     return episode.reply == str(episode.world.db.execute("select 7").fetchone()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "slow_call", [call("query", sql=ENDLESS_QUERY), call("wait", seconds=1.5)], ids=["query", "wait"]
 )
@@ -70,6 +71,7 @@ async def test_a_world_works_on_after_one_of_its_tools_timed_out(slow_call, rele
     assert wrong.reward == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["reward", "constraint", "step"])
 async def test_the_model_cannot_escape_its_score_by_making_a_world_hang(place, released):
     world = database_world(released)
@@ -162,6 +164,7 @@ async def answers_when_cancelled(released):
     return "late"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "misbehave",
     [
@@ -326,6 +329,7 @@ async def test_a_half_changed_world_is_the_models_fault_and_an_outage_is_not(rew
     assert (await play(environment, call("add"), "Done.")).outcome == outcome
 
 
+@pytest.mark.slow
 async def test_time_that_other_episodes_hold_the_loop_is_not_charged(released):
     class World:
         async def step(self, reply):

@@ -192,6 +192,7 @@ async def test_a_spinning_tool_is_stopped_at_its_timeout():
     assert stopped.wait(10)
 
 
+@pytest.mark.slow
 async def test_a_blocked_call_on_the_episodes_thread_does_not_cost_the_reward():
     def block(episode: Episode) -> None:
         """Blocks where nothing can interrupt it."""

@@ -63,6 +63,7 @@ async def test_a_stream_comes_in_pieces_that_add_up_to_the_whole_reply(start_ser
     assert chunks[-1].finish_reason == whole.finish_reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "status", "code"),
     [

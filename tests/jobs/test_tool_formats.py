@@ -54,6 +54,7 @@ def served_format(cli, monkeypatch):
     return serve
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "is_old", "logged", "served"),
     [

@@ -232,6 +232,7 @@ async def never_calls_the_model(create):
     return "I know."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run_agent", "options", "settings", "outcome", "reward"),
     [
@@ -376,6 +377,7 @@ def test_the_calculator_learns_as_an_agent():
     assert all(step["logprob_gap"] < 1e-3 for step in steps)
 
 
+@pytest.mark.slow
 async def test_a_client_that_times_out_on_a_slow_sampler_and_retries_loses_no_turn():
     class SlowSampler(ScriptedSampler):
         async def sample(self, request):

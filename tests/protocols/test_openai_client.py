@@ -95,6 +95,7 @@ def test_transient_failures_are_retried(serve):
     assert rollyard.evaluate(doubling_env(), base_url=url, num_tasks=1).reward == 1
 
 
+@pytest.mark.slow
 def test_a_task_that_the_server_keeps_failing_is_dropped_not_scored(serve):
     url = serve(lambda request: (500, {}) if request["messages"][0]["content"] == "3" else uses_the_tool(request))
     report = rollyard.evaluate(doubling_env(), base_url=url)
@@ -168,6 +169,7 @@ def test_a_malformed_call_is_scored_even_if_the_server_refuses_to_see_it_again(s
     assert report.tools["double"].failures == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finish_reason", ["error", "abort"])
 def test_a_reply_that_the_server_keeps_failing_to_finish_is_dropped(serve, finish_reason):
     url = serve(lambda request: completion({"content": "2"}, finish_reason))

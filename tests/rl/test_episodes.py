@@ -180,6 +180,7 @@ class SlowWorld:
         return Step("Next.", reward=1)
 
 
+@pytest.mark.slow
 async def test_seconds_add_up_over_tools_and_the_world():
     async def wait(seconds: float) -> None:
         """Wait."""

@@ -182,6 +182,7 @@ def test_evaluation_follows_the_settings(train):
     assert [(report.step, report.episodes) for report in run.evals] == [(2, 3), (4, 3), (5, 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reward", "overrides", "diagnosis", "steps"),
     [
@@ -253,6 +254,7 @@ def test_every_task_comes_once_before_any_comes_again_and_environments_mix_by_we
     assert [spec.task for spec in order if spec.tasks is endless] == list(range(30))
 
 
+@pytest.mark.slow
 def test_a_penalised_run_is_not_called_mastered(train):
     with pytest.raises(RollyardError, match="No signal"):
         train(env(lambda episode: 1, constraints=[lambda episode: False]), max_steps=100)

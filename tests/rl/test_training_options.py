@@ -89,6 +89,7 @@ def too_few(rewards):
 """
 
 
+@pytest.mark.slow
 def test_a_users_functions_come_from_a_file_or_from_python(folder):
     (folder / "own.py").write_text(CUSTOM_FUNCTIONS)
     namespace = {}

@@ -78,6 +78,7 @@ def outcomes(search):
     return [trial["outcome"] for trial in search["trials"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [1, 4])
 @pytest.mark.parametrize("agent", ["grid", "random", "tpe"])
 def test_each_failure_gets_its_configured_reward_and_is_never_the_best(tune, tmp_path, agent, jobs):
@@ -183,6 +184,7 @@ def test_values_are_never_interpreted_in_arguments_variables_or_the_csv(tune, tm
     assert not (tmp_path / "pwned").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["grid", "tpe"])
 def test_a_killed_search_leaves_no_process_and_resumes_without_repeating_a_finished_trial(
     write_tune_file, cli, tmp_path, agent
