@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from rollyard.engine.model.hardware import free_memory
 from rollyard.engine.model.language_model import LanguageModel
 from rollyard.engine.model.stock_cache import CachedModel, CacheSupport, Row
+from rollyard.engine.sampling.limits import MAX_RUNNING_SEQUENCES, default_cache_bytes
 from rollyard.engine.sampling.sequences import SequenceState, sample_next_tokens
 from rollyard.engine.sampling.state_tree import Node, StateTree
 
-_MAX_RUNNING_SEQUENCES = 256
 _SHORT_ROW_TOKENS = 512
 """Padding may double a row's size. A row shorter than this counts as this long, since a second pass would cost more."""
 
@@ -35,7 +34,7 @@ class PaddedDecoder:
     """
 
     def __init__(self, model: LanguageModel, *, max_bytes: int | None = None, tokens_per_pass: int = 1024) -> None:
-        """`max_bytes` bounds the running and the kept states together. The default is a third of the free memory."""
+        """`max_bytes` bounds the running and the kept states together. The default is `default_cache_bytes`."""
         self._model = model
         self._requested_bytes = max_bytes
         self._max_bytes = 0
@@ -57,7 +56,7 @@ class PaddedDecoder:
     def advance(self, sequences: Sequence[SequenceState]) -> None:
         """Read some of the new prompts, and sample a token for each sequence whose prompt has been read."""
         cached_model = CachedModel(self._model.padded_states, self._model.device, self._support)
-        self._max_bytes = self._max_bytes or self._requested_bytes or free_memory(self._model.device) // 3
+        self._max_bytes = self._max_bytes or self._requested_bytes or default_cache_bytes(self._model)
         try:
             running = self._admit(sequences)
             spare_bytes = self._max_bytes - self._bytes_of(running)
@@ -80,7 +79,7 @@ class PaddedDecoder:
             if self._support.row_bytes(len(sequence.tokens)) > self._max_bytes:
                 sequence.fail_as_too_long(self._support.tokens_in(self._max_bytes))
         running = [sequence for sequence in sequences if not sequence.error]
-        del running[min(_MAX_RUNNING_SEQUENCES, self._tokens_per_pass) :]
+        del running[min(MAX_RUNNING_SEQUENCES, self._tokens_per_pass) :]
         counts = range(2, len(running) + 1)
         del running[1 + bisect_right(counts, self._max_bytes // 2, key=lambda count: self._bytes_of(running[:count])) :]
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from rollyard.engine.model.attention import AttentionMetadata
 from rollyard.engine.model.language_model import LanguageModel
 from rollyard.engine.model.paged_attention import SCRATCH, Kernel, PagedAttention, PagedCache, compiled_flex_attention
+from rollyard.engine.sampling.limits import MAX_RUNNING_SEQUENCES, default_capacity
 from rollyard.engine.sampling.page_pool import EMPTY_PREFIX, PageKey, PagePool
 from rollyard.engine.sampling.sequences import SequenceState, sample_on_device
-from rollyard.engine.sampling.tree_decoder import MAX_RUNNING_SEQUENCES, default_capacity
 from rollyard.engine.tree import Chain
 
 _PAGE_SIZE = 128

@@ -5,16 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from rollyard.engine.model.attention import AttentionMetadata, KVCache
-from rollyard.engine.model.hardware import free_memory
 from rollyard.engine.model.language_model import LanguageModel
+from rollyard.engine.sampling.limits import MAX_RUNNING_SEQUENCES, default_capacity
 from rollyard.engine.sampling.prompt_lookup import propose_drafts
 from rollyard.engine.sampling.sequences import SequenceState, sample_next_tokens
 from rollyard.engine.tree import Chain, TokenTree
 
-MAX_RUNNING_SEQUENCES = 256
-_MAX_DEFAULT_CAPACITY = 1 << 22
-_TRAINING_COPIES = 3
-"""Of each trained weight: its gradient, and Adam's two moments."""
 _MEMORY_BOUND_TOKENS = {"cpu": 28, "accelerator": 128}
 """Up to about this many tokens, a pass is limited by reading the weights, so it can be filled with drafts for free."""
 _HIDDEN_STATES = "states"
@@ -157,14 +153,6 @@ class TreeDecoder:
         self._cache = None
         for sequence in self._running:
             sequence.path.clear()
-
-
-def default_capacity(model: LanguageModel) -> int:
-    """How many tokens' keys and values fit in a third of the memory that is free, and that training will not need."""
-    free = free_memory(model.device)
-    training_bytes = _TRAINING_COPIES * sum(parameter.nbytes for parameter in model.trained_parameters)
-    spare = max(free - training_bytes, free // 4)  # the optimiser's state may be allocated already
-    return min(spare // 3 // model.bytes_per_node, _MAX_DEFAULT_CAPACITY)
 
 
 def _uncomputed_tokens(sequences: Iterable[SequenceState]) -> int:
