@@ -54,7 +54,8 @@ def test_a_run_that_learns_but_runs_out_of_tokens_is_diagnosed_only_as_truncated
     assert {episode["outcome"] for episode in found["truncated"]} == {"token_limit"}
 
     _, out, _ = cli("runs", "show", run.id, "-o", "json")
-    assert json.loads(out)["diagnosis"][0]["name"] == "truncated"
+    names = [diagnosis["name"] for diagnosis in json.loads(out)["diagnosis"]]
+    assert [name for name in names if name != "slow_environment"] == ["truncated"]
     _, out, _ = cli("runs", "show", run.id)
     assert "% training" in out
     assert "ran out of tokens" in out
