@@ -38,9 +38,9 @@ class CallFormat:
     markup: tuple[str, ...] = ()
     """The tokens that a call is written with. In a reply they stay special tokens. Elsewhere they become text."""
     reasoning: ReasoningSyntax = THINK_TAGS
-    """How the same models set their reasoning apart. If in `Channels`, each call is a message in those too."""
+    """How the same models mark their reasoning. A model that uses `Channels` writes its calls in them too."""
     end_tags: tuple[str, ...] = ()
-    """(The end token of a turn with calls, that of a turn without). Empty if any end token will do for both."""
+    """Two end tokens: one for a turn with calls, then one for a turn without. Empty if any end token will do."""
     last_text: str = ""
     """What `span` looks for as the end of the last call, such as a brace, if there is no closing tag."""
     inner_opening: str = ""

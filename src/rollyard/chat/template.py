@@ -105,10 +105,10 @@ class Template:
         """The name of the format of this model's tool calls."""
 
         # The first release's formats, V1_FORMATS, keep their original rendering, since stored runs were trained on it.
-        is_own_format_after_v1 = chosen is not None and chosen == traits.call_format and chosen not in V1_FORMATS
-        self._needs_tool_calls = is_own_format_after_v1 and traits.renders_calls
+        self._is_own_format_after_v1 = self.call_format == traits.call_format and self.call_format not in V1_FORMATS
+        self._needs_tool_calls = self._is_own_format_after_v1 and traits.renders_calls
         """Whether the template gets `tool_calls` even for a sampled reply. Many render results only after those."""
-        if is_own_format_after_v1:
+        if self._is_own_format_after_v1:
             is_native = traits.renders_calls or traits.renders_results_after_text
         else:
             is_native = chosen is not None and traits.renders_schemas and traits.renders_results_after_text
@@ -224,9 +224,9 @@ class Template:
         """Whether the template can be left to write the `tool_calls` of a reply that was not sampled."""
         if self._needs_tool_calls:
             return self._traits.renders_prose_with_calls or not reply["content"]
-        # Here, such a format was detected by its tokens alone (see `probing._format_of_tokens`).
-        template_lacks_calls = self.call_format == self._traits.call_format and self.call_format not in V1_FORMATS
-        return not (self.uses_prompted_tools or template_lacks_calls)
+        if self._is_own_format_after_v1:
+            return False  # its template renders no calls, so `probing._format_of_tokens` detected the format
+        return not self.uses_prompted_tools
 
     def _with_reasoning_placed(self, message: TemplateMessage) -> TemplateMessage:
         """The message with its reasoning under the key that the template reads, or else at the start of its content."""

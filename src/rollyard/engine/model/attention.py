@@ -286,7 +286,10 @@ def _tree_attention(
 
 
 def _rescale_by_position(query: Tensor, positions: Tensor, module: Any) -> Tensor:
-    """Correct Llama 4's scaling of late queries, whose code takes a token's index in the row for its position."""
+    """Redo Llama 4's scaling of queries, which grows with position.
+
+    transformers scales each query by its index in the input. In a token tree, that is not its position.
+    """
 
     def scales(positions: Tensor) -> Tensor:
         return torch.log1p(((positions + 1) / float(module.floor_scale)).floor()) * float(module.attn_scale) + 1

@@ -87,8 +87,8 @@ class PagedAttention:
     ) -> Tensor:
         self._layers_cached += 1
         table = self._cache.kv.write(self._layers_cached, self._slots, join_kv(key, value))
-        # The heads that share a key head count as more queries. With `enable_gqa`, PyTorch would use its decoding
-        # kernel only if their number were a power of two.
+        # Query heads that share a key head are passed as several queries of one head. With `enable_gqa` instead,
+        # PyTorch would use its decoding kernel only if their number were a power of two.
         queries = query.unflatten(1, (key.shape[1], -1)).to(table.dtype)
         query_count = queries.shape[2]
         if (rule, query_count) not in self.memo:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from itertools import islice, product
+from itertools import product
 from random import Random
 
 import torch
@@ -19,13 +19,12 @@ from rollyard.records import SampleRequest
 log = logging.getLogger(__name__)
 
 _TOKENS = range(5, 22)
-_SELF_TEST_BATCHES = [
-    [Random(length).choices(_TOKENS, k=length) for length in (40, 131, 150)],
-    [[*start, 5] for start in islice(product(_TOKENS, repeat=2), 20)],
-    [[*start, 6] for start in islice(product(_TOKENS, repeat=2), 20, 90)],
-]
-"""Prompts for each of the paged decoder's batch sizes. Some fill more than one page."""
-# The largest mean gap between the two decoders' log-probabilities, in a batch.
+_LONG_PROMPTS = [Random(length).choices(_TOKENS, k=length) for length in (40, 131, 150)]
+"""Two of them fill more than one page."""
+_SHORT_PROMPTS = [[first, second, 5] for first, second in product(_TOKENS, repeat=2)]
+_SELF_TEST_BATCHES = [_LONG_PROMPTS, _SHORT_PROMPTS[:20], _SHORT_PROMPTS[20:90]]
+"""Batches of 3, 20 and 70 prompts, which the paged decoder pads to each of its three batch sizes."""
+# How far the two decoders' log-probabilities may differ, on average over a batch.
 _FLOAT32_TOLERANCE = 1e-3
 _BFLOAT16_TOLERANCE = 0.15
 
