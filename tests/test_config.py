@@ -29,6 +29,7 @@ def test_a_flag_overrides_the_file_which_overrides_the_default(tmp_path):
 def test_paths_resolve_against_where_they_were_named(tmp_path, monkeypatch):
     for folder in ("weights", "game", "elsewhere"):
         (tmp_path / folder).mkdir()
+    (tmp_path / "weights/config.json").touch()
     monkeypatch.chdir(tmp_path / "elsewhere")
     text = 'model = "weights"\nsystem_prompt_file = "p.txt"\n[[env]]\nid = "game"'
     settings = load(tmp_path, text)

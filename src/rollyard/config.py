@@ -221,6 +221,16 @@ class Teacher(StrictModel):
         """The teacher's share of each token's advantage, which is 0 if there is no teacher."""
         return self.weight or float(bool(self.model or self.url))
 
+    @property
+    def is_starting_weights(self) -> bool:
+        """Whether there is a teacher, and it is the policy as it was when the run began."""
+        return bool(self.weight) and not (self.model or self.url)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether the teacher is RUN@STEP, which is how a run's stored settings name another run."""
+        return not self.url and bool(re.fullmatch(r"[\w-]+@\d+", self.model or ""))
+
 
 class Wandb(StrictModel):
     """The [wandb] table: tracking with Weights & Biases."""
@@ -441,8 +451,7 @@ class Settings(RolloutSettings):
             raise InputError('credit = "turn" has its own baselines: advantage must be "centered" or "leave_one_out"')
         if self.credit != "turn" and self.discount != 1:
             raise InputError('discount needs credit = "turn": without it, every turn has the whole episode\'s reward')
-        has_same_teacher = self.teacher.share and not (self.teacher.model or self.teacher.url) and self.show_examples
-        if has_same_teacher and self.teacher.share == 1:
+        if self.teacher.is_starting_weights and self.teacher.share == 1 and self.show_examples:
             raise InputError(
                 "the teacher would be the student itself: set teacher.model or teacher.url, or show_examples = false"
             )
@@ -458,6 +467,8 @@ class Settings(RolloutSettings):
         # An empty value is the only way for a flag to undo a file's, but it is also what an unset shell variable gives.
         if self.checkpoints.start_from == "":
             warnings.append("checkpoints.start_from is empty, so the run starts from the model's own weights")
+        if not self.curriculum.enabled and self.curriculum.explore != Curriculum().explore:
+            warnings.append("curriculum.explore does nothing without curriculum.enabled = true")
         wandb = self.wandb.model_dump().values()
         if "" in wandb and not any(wandb):
             warnings.append("The keys of [wandb] are empty, so the run is not tracked")
@@ -515,16 +526,16 @@ def _values_with_absolute_paths(settings: Settings, base: Path) -> dict[str, Any
         file, _, function = name.rpartition(":")
         if file != FROM_PYTHON:
             values[key] = f"{absolute(file, base)}:{function}"
-    # A run may be named after its environment's folder, so a bare name is a folder only if that holds an adapter.
     start = settings.checkpoints.start_from
-    if start and ("/" in start or os.path.isfile(base / start / ADAPTER_CONFIG)):  # noqa: PTH113 (it never raises)
+    if start and not _may_name_run(start, base):
         values["checkpoints"]["start_from"] = str(absolute(start, base))
     if settings.tools:
         values["tools"] = {name: with_absolute_paths(options, base) for name, options in settings.tools.items()}
-    if "model" in values:
+    if "model" in values and not _may_name_run(settings.model, base):
         values["model"] = _resolve_if_folder(settings.model, base)
-    if settings.teacher.model and not settings.teacher.url:
-        values["teacher"]["model"] = _resolve_if_folder(settings.teacher.model, base)
+    teacher = settings.teacher
+    if teacher.model and not teacher.url and not _may_name_run(teacher.model, base):
+        values["teacher"]["model"] = _resolve_if_folder(teacher.model, base)
     if settings.eval.env:
         values["eval"]["env"] = [_resolve_if_folder(env_id, base) for env_id in settings.eval.env]
     for env in values.get("env", ()):
@@ -532,6 +543,17 @@ def _values_with_absolute_paths(settings: Settings, base: Path) -> dict[str, Any
         if Path(env["id"]).is_absolute():
             env["args"] = with_absolute_paths(env.get("args", {}), base)
     return values
+
+
+def _may_name_run(name: str, base: Path) -> bool:
+    """Whether a name for weights may be a run's.
+
+    A run is often named after its environment's folder, so a bare name means a folder only if that holds weights.
+    """
+    if "/" in name or name.startswith((".", "~")):
+        return False
+    configs = (base / name / file for file in ("config.json", ADAPTER_CONFIG))
+    return not any(map(os.path.isfile, configs))  # which never raises
 
 
 def _resolve_if_folder(name: str, base: Path) -> str:

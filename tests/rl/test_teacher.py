@@ -1,5 +1,7 @@
 """On-policy distillation, in whole runs of a tiny random model. Stock transformers gives the teacher's figures."""
 
+import json
+from pathlib import Path
 from statistics import fmean
 
 import folders
@@ -124,3 +126,46 @@ def test_a_teacher_with_another_tokenizer_is_refused(folder, other_model, serve,
 def test_a_teacher_that_is_no_run_is_named(folder):
     with pytest.raises(InputError, match="nobody"):
         train(folder, teacher={"model": "nobody@best"})
+
+
+def test_a_run_may_have_the_name_of_its_environments_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    first = train("letters", max_steps=1, name="letters")
+    second = train("letters", max_steps=1, teacher={"model": "letters"}, checkpoints={"start_from": "letters"})
+    assert Client().settings(second.id)["teacher"]["model"] == f"{first.id}@1"
+    assert evaluate("letters", model="letters").reward == first.evals[-1].reward
+
+
+@pytest.mark.parametrize(
+    ("copy", "settings"),
+    [
+        ("teacher", {"teacher": {"model": "first"}}),
+        ("start", {"teacher": {"weight": 0.5}, "checkpoints": {"start_from": "first"}}),
+    ],
+)
+def test_a_run_is_not_resumed_with_a_changed_teacher(folder, copy, settings):
+    train(folder, max_steps=1, name="first")
+    run = train(folder, max_steps=1, **settings)
+    weights = Path(run.folder, copy, "adapter_model.safetensors")
+    content = bytearray(weights.read_bytes())
+    content[-1] ^= 1
+    weights.write_bytes(content)
+    with pytest.raises(RollyardError, match=f"cannot be resumed: {copy}/adapter_model"):
+        Client().resume(run.id, max_steps=2)
+
+
+def test_check_counts_a_teachers_signal_and_refuses_another_tokenizer(tmp_path, tiny_model, other_model, cli):
+    folder = folders.letters(tmp_path / "unpaid", tiny_model, "env = Environment(tasks, rewards=[lambda episode: 0])")
+    check = ["check", folder, "-m", tiny_model, "-o", "json"]
+    for flags, share in [([], 0), (["--teacher.model", other_model], 1)]:
+        assert json.loads(cli(*check, *flags)[1])["measurements"]["groups_with_signal"] == share
+    tiny.tokenizer().train_new_from_iterator(["Quite other words."], 280).save_pretrained(other_model)
+    assert "has another tokenizer" in cli(*check, "--teacher.model", other_model)[2]
+
+
+def test_another_tokenizer_is_refused_before_a_cluster_is_started(folder, other_model, monkeypatch):
+    monkeypatch.setattr("rollyard.jobs.training.connected", lambda address: pytest.fail("it connected"))
+    tiny.tokenizer().train_new_from_iterator(["Quite other words."], 280).save_pretrained(other_model)
+    with pytest.raises(InputError, match="has another tokenizer"):
+        train(folder, teacher={"model": other_model}, cluster={"address": "local"})
+    assert Client().runs() == []

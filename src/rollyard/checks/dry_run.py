@@ -1,6 +1,6 @@
 """The dry run of `rollyard check`: play one batch with the real model, run a backward pass, and check the measurements.
 
-The configured advantage function says which groups have signal, but in that pass every advantage is 1. The weights do
+The run's own advantages and teacher say which groups have signal, but in that pass every advantage is 1. The weights do
 not change.
 """
 
@@ -16,12 +16,13 @@ from rollyard.engine.learning.interface import Learner
 from rollyard.env.environment import WORLD_REWARD
 from rollyard.errors import RollyardError
 from rollyard.records import EpisodeRecord, Finding, Group, TaskSet
-from rollyard.rl.advantages import ADVANTAGE_FUNCTIONS, AdvantageFunction, compute_advantages
+from rollyard.rl.advantages import AdvantageFunction, centered
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.rollout.episode import LocalRolloutRunner
 from rollyard.rl.rollout.groups import play_groups, training_order
+from rollyard.rl.teacher import Teacher
 from rollyard.rl.training.logprob_check import describe_excess, logprob_differences
-from rollyard.rl.training.policy_gradient import example_of, objective_for, turn_tokens_of
+from rollyard.rl.training.policy_gradient import example_of, objective_for, turn_tokens_of, with_advantages
 
 if TYPE_CHECKING:
     from rollyard.engine.model.language_model import LanguageModel
@@ -57,6 +58,7 @@ async def dry_run(
     callback: Callback,
     functions: Mapping[str, Callable[..., Any]],
     tool_format: str,
+    teacher: Teacher | None,
 ) -> tuple[list[Finding], DryRunMeasurements]:
     """Play one step's episodes and compute their gradient, leaving the weights as they are.
 
@@ -69,8 +71,9 @@ async def dry_run(
     started = time.monotonic()
     group_specs = list(islice(training_order([(tasks, 1)], settings.seed), settings.groups_per_batch))
     played = await play_groups(runner, group_specs, settings.group_size, callback.episode)
-    advantage = functions.get("advantage") or ADVANTAGE_FUNCTIONS[settings.advantage]
-    groups, findings = _with_advantages(played, advantage, remove_constant=settings.remove_constant_reward_groups)
+    groups, findings = _with_advantages(played, settings, functions.get("advantage"))
+    if teacher:
+        groups = await teacher.teach(groups, learner)
     episodes = [episode for group in groups for episode in group]
 
     callback.phase("Computing its gradient")
@@ -112,14 +115,14 @@ async def dry_run(
 
 
 def _with_advantages(
-    groups: Sequence[Group], advantage: AdvantageFunction, *, remove_constant: bool
+    groups: Sequence[Group], settings: Settings, advantage: AdvantageFunction | None
 ) -> tuple[list[Group], list[Finding]]:
     """The groups with their advantages. If the function fails, that is a finding, and the default takes its place."""
     try:
-        return [compute_advantages(group, advantage, remove_constant=remove_constant) for group in groups], []
+        return [with_advantages(group, settings, advantage) for group in groups], []
     except RollyardError as error:
         finding = Finding("advantage", "error", "the advantage function fails", str(error), "Correct the function")
-        return [compute_advantages(group, remove_constant=remove_constant) for group in groups], [finding]
+        return [with_advantages(group, settings, centered) for group in groups], [finding]
 
 
 def _check_logprobs(

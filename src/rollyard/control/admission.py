@@ -23,7 +23,6 @@ from rollyard.store.runs import RunFolder
 from rollyard.store.verification import TO_LOAD, verify_folder
 
 _HUGGING_FACE_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
-_PINNED_CHECKPOINT = r"[\w-]+@\d+"
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def admit(caller: Caller, settings: Settings, *, undeployed: Collection[str] = (
     if caller.on_server:
         _check_paths([*settings.tools.values(), *(ref.args for ref in settings.env)])
     settings, start_weights = resolve_start_from(caller, settings)
-    settings, teacher_weights = _resolve_teacher(caller, settings)
+    settings, teacher_weights = resolve_teacher(caller, settings)
     _check_model(caller, settings.model)
     _check_addresses(caller, settings)
     _check_functions(caller, settings)
@@ -79,7 +78,7 @@ def check_resumable(caller: Caller, settings: Settings) -> None:
     _check_functions(caller, settings)
     _check_log_dir(caller, settings)
     teacher = settings.teacher
-    if teacher.model and not (teacher.url or re.fullmatch(_PINNED_CHECKPOINT, teacher.model)):
+    if teacher.model and not (teacher.url or teacher.is_checkpoint):
         _check_model(caller, teacher.model)
 
 
@@ -105,8 +104,7 @@ def resolve_start_from(caller: Caller, settings: Settings) -> tuple[Settings, Pa
     else:
         run_reference, step_name = checkpoint_name(start_from)
         folder = run_index.find(caller, run_reference)
-        step = results.resolve_step(folder, step_name)
-        folder.verify_checkpoint(step, TO_LOAD, thorough=True)
+        step = _verified_step(folder, step_name)
         start_from = f"{folder.id}@{step}"
         weights = folder.checkpoints.path(step)
         source = f"run {folder.id}"
@@ -117,7 +115,7 @@ def resolve_start_from(caller: Caller, settings: Settings) -> tuple[Settings, Pa
     return settings.with_dependent_defaults(), weights
 
 
-def _resolve_teacher(caller: Caller, settings: Settings) -> tuple[Settings, Path | None]:
+def resolve_teacher(caller: Caller, settings: Settings) -> tuple[Settings, Path | None]:
     """If the teacher is a run, pin it to a checkpoint, and return that folder too. Any other must be allowed."""
     name = settings.teacher.model
     if not name or settings.teacher.url:
@@ -129,14 +127,20 @@ def _resolve_teacher(caller: Caller, settings: Settings) -> tuple[Settings, Path
         if "@" in name:
             raise
         folder = None  # a few Hugging Face ids have no slash
-    if not folder:
+    if not folder or folder.read().method == "eval":
         _check_model(caller, name)
         return settings, None
-    step = results.resolve_step(folder, step_name)
-    folder.verify_checkpoint(step, TO_LOAD, thorough=True)
+    step = _verified_step(folder, step_name)
     _check_model(caller, folder.read().model)
     teacher = settings.teacher.model_copy(update={"model": f"{folder.id}@{step}"})
     return settings.model_copy(update={"teacher": teacher}), folder.checkpoints.path(step)
+
+
+def _verified_step(folder: RunFolder, step_name: str) -> int:
+    """The step of the checkpoint that `step_name` means. Raises if its weights or its tokenizer are damaged."""
+    step = results.resolve_step(folder, step_name)
+    folder.verify_checkpoint(step, TO_LOAD, thorough=True)
+    return step
 
 
 def _model_settings(folder: RunFolder, weights: Path) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from rollyard.control.operation import Caller, Limit, Number, Page, Text, operat
 from rollyard.errors import Conflict, InputError, RollyardError
 from rollyard.records import Run, State
 from rollyard.store.adapters import tokenizer_files
-from rollyard.store.damage import damaged_files, start_damage
+from rollyard.store.damage import damaged_files, start_damage, teacher_damage
 from rollyard.store.database import run_envs, runs, transaction
 from rollyard.store.files import Damaged, now
 from rollyard.store.runs import RECORD_DAMAGED, RunFolder
@@ -292,8 +292,10 @@ def _verify_resumable(folder: RunFolder, settings: Settings, step: int) -> None:
     if step:
         folder.verify_checkpoint(step, TO_RESUME, thorough=True)
     damage = [f"{name} {problem}" for name, problem in folder.input_damage(thorough=True).items()]
-    reads_start_weights = not step or (settings.kl_reference == "start" and settings.kl_coefficient > 0)
+    is_kl_reference = settings.kl_reference == "start" and settings.kl_coefficient > 0
+    reads_start_weights = not step or is_kl_reference or settings.teacher.is_starting_weights
     damage += start_damage(folder, TO_LOAD if reads_start_weights else ["tokenizer"], thorough=True)
+    damage += teacher_damage(folder, thorough=True)
     if damage:
         raise Damaged(
             f"run {folder.id} cannot be resumed: {'; '.join(damage)}. "

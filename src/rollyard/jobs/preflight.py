@@ -14,7 +14,7 @@ from rollyard.checks.dry_run import DryRunMeasurements, dry_run
 from rollyard.checks.player import AnyTaskSet, Player
 from rollyard.checks.prompts import check_prompts
 from rollyard.config import EnvRef, Settings
-from rollyard.control.admission import resolve_start_from
+from rollyard.control.admission import resolve_start_from, resolve_teacher
 from rollyard.control.operation import Backend, Caller, threaded
 from rollyard.env.environment import Environment
 from rollyard.env.folder import read_manifest
@@ -23,10 +23,12 @@ from rollyard.jobs import assembly, prompting
 from rollyard.jobs.demonstrations import example_maker
 from rollyard.jobs.loader import LoadedEnvironment, open_single_environment
 from rollyard.jobs.planning import Job, system_prompt
+from rollyard.jobs.teacher import open_teacher
 from rollyard.protocols import local
 from rollyard.records import Finding, InitialObservation, TaskSet
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.rollout.episode import LocalRolloutRunner, initial_observation_of
+from rollyard.rl.teacher import Teacher
 from rollyard.rl.training.custom_functions import load_functions
 from rollyard.store.adapters import read_layout
 
@@ -100,8 +102,9 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
             data_findings, demonstrations = await check_demonstrations(settings, maker)
             findings += data_findings
         if can_play and environment and with_model:
+            teacher = await _teacher(backend, settings, checkpoint, callback, stack)
             model_findings, measurements = await _check_with_model(
-                settings, environment, checkpoint, functions, callback, stack
+                settings, environment, checkpoint, teacher, functions, callback, stack
             )
             findings += model_findings
     findings.sort(key=lambda finding: finding.level)  # errors before warnings
@@ -132,10 +135,26 @@ async def _starting_point(backend: Backend, settings: Settings) -> tuple[Setting
         return settings, None
 
 
+async def _teacher(
+    backend: Backend, settings: Settings, start: Path | None, callback: Callback, stack: AsyncExitStack
+) -> Teacher | None:
+    """Open the teacher, if there is one. If it is a run that is not on this machine, warn and do without it."""
+    if settings.teacher.model and not settings.teacher.url and backend.url:
+        log.warning("The checks leave the teacher out, since it may be one of the server's runs")
+        return None
+    try:
+        settings, checkpoint = await threaded(resolve_teacher)(Caller(), settings)
+    except NotFound as error:  # it may not have been trained yet
+        log.warning("The checks leave the teacher out: %s", error)
+        return None
+    return await open_teacher(settings, callback, stack, start=start, checkpoint=checkpoint)
+
+
 async def _check_with_model(
     settings: Settings,
     environment: LoadedEnvironment,
     checkpoint: Path | None,
+    teacher: Teacher | None,
     functions: Mapping[str, Callable[..., Any]],
     callback: Callback,
     stack: AsyncExitStack,
@@ -160,6 +179,6 @@ async def _check_with_model(
     runner = LocalRolloutRunner(policy, settings.rewards, prompt, show_examples=settings.show_examples)
     tool_format = policy.template.describe_tool_format()
     dry_run_findings, measurements = await dry_run(
-        settings, loaded.model, learner, runner, environment.training, callback, functions, tool_format
+        settings, loaded.model, learner, runner, environment.training, callback, functions, tool_format, teacher
     )
     return [*findings, *dry_run_findings], measurements

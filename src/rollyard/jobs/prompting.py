@@ -47,6 +47,8 @@ def of_folder(model: str) -> Prompting:
     folder = Path(model)
     if folder.is_absolute() and (folder / PROGRESS).is_file():
         progress = read_progress(folder)
+        if "base_model" in progress:  # saved by a client of Tinker's API, which makes its own prompts
+            return Prompting()
         if not progress.get("prompting"):
             log.warning(
                 "%s does not say how it was prompted in training. Name its run, or give the same settings", folder

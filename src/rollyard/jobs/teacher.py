@@ -2,47 +2,40 @@
 
 import os
 from contextlib import AsyncExitStack
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rollyard.config import Settings
-from rollyard.engine.learning.interface import Learner
 from rollyard.engine.sampling.vllm_teacher import VllmTeacher
 from rollyard.errors import InputError
 from rollyard.jobs import assembly
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.teacher import Scorer, Teacher
-from rollyard.store.runs import RunFolder
 
 _PROBE = "A teacher's tokens: 1234567, naïve_name(x) == [y];\n\t答案 🙂"
 
 
 async def open_teacher(
-    settings: Settings, learner: Learner, folder: RunFolder, callback: Callback, stack: AsyncExitStack
+    settings: Settings, callback: Callback, stack: AsyncExitStack, *, start: Path | None, checkpoint: Path | None
 ) -> Teacher | None:
-    """The run's teacher, if it has one. Raises `InputError` if its tokenizer is not the policy's."""
-    if not settings.teacher.share:
+    """The teacher that the settings name, if any. Raises `InputError` if its tokenizer is not the policy's.
+
+    `start` is the folder of the weights of `start_from`, and `checkpoint` that of a teacher that is another run.
+    """
+    teacher = settings.teacher
+    if not teacher.share:
         return None
-    own = await assembly.read_tokenizer_info(settings.model, folder.initial_weights)
-    is_base_model = not (settings.teacher.model or settings.teacher.url or folder.initial_weights.exists())
-    score: Scorer
-    if settings.teacher.url:
-        score = await _on_server(settings, settings.teacher.url, own.tokenizer, stack)
-    elif is_base_model and settings.lora_rank:
-        score = partial(learner.logprobs, without_adapter=True)
+    own = await assembly.read_tokenizer_info(settings.model, start)
+    score: Scorer | None
+    if teacher.url:
+        score = await _on_server(settings, teacher.url, own.tokenizer, stack)
+    elif teacher.is_starting_weights and settings.lora_rank and not start:
+        score = None
     else:
         callback.phase("Loading the teacher")
-        score = await _in_this_process(settings, _source(settings, folder), own.tokenizer, stack)
+        source = checkpoint or teacher.model or start or settings.model
+        score = await _in_this_process(settings, str(source), own.tokenizer, stack)
     return Teacher(score, assembly.template(own, settings))
-
-
-def _source(settings: Settings, folder: RunFolder) -> str:
-    """The folder or the Hugging Face id to load the teacher from."""
-    if folder.teacher_weights.exists():
-        return str(folder.teacher_weights)
-    if settings.teacher.model:
-        return settings.teacher.model
-    return str(folder.initial_weights) if folder.initial_weights.exists() else settings.model
 
 
 async def _on_server(settings: Settings, url: str, tokenizer: Any, stack: AsyncExitStack) -> Scorer:

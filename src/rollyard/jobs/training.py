@@ -28,6 +28,7 @@ from rollyard.rl.loggers.metric_logger import MetricLogger, Tracker
 from rollyard.rl.loggers.tensorboard import TensorBoardTracker
 from rollyard.rl.loggers.wandb import WandbTracker
 from rollyard.rl.rollout.episode import LocalRolloutRunner
+from rollyard.rl.teacher import Teacher
 from rollyard.rl.training.custom_functions import load_functions
 from rollyard.rl.training.early_stopping import EarlyStop
 from rollyard.rl.training.loop import Components, TrainingLoop, TrainingMethod
@@ -92,6 +93,7 @@ async def _train(job: Job, backend: LocalBackend, folder: RunFolder, callback: C
     async with AsyncExitStack() as stack:
         components: Components[Any]
         if settings.cluster.address:
+            teacher = await _teacher(settings, folder, callback, stack)  # first, as a cluster takes minutes to start
             callback.phase("Starting on the cluster")
             await stack.enter_async_context(connected(settings.cluster.address))
             from rollyard.jobs.ray.placement import cluster_components  # Ray must be imported after connecting
@@ -99,12 +101,12 @@ async def _train(job: Job, backend: LocalBackend, folder: RunFolder, callback: C
             components = await cluster_components(settings, backend.caller, folder, stack)
         else:
             components = await _local_components(job, backend, folder, callback, stack)
+            teacher = await _teacher(settings, folder, callback, stack)
 
         method: TrainingMethod[Any]
         if settings.method == "sft":
             method = await _supervised_fine_tuning(settings, components, folder, callback)
         else:
-            teacher = await open_teacher(settings, components.learner, folder, callback, stack)
             method = ReinforcementLearning(settings, components, folder, callback, custom_functions, teacher)
 
         log.info("Run %s, in %s", folder.id, folder.path)
@@ -144,6 +146,13 @@ async def _local_components(
     learner = assembly.local_learner(loaded, settings, yield_to_sampler=yield_to_sampler)
     clear_cache = partial(loaded.model.worker.run, loaded.model.drop_caches)
     return replace(components_with(sampler, learner), clear_cache=clear_cache)
+
+
+async def _teacher(settings: Settings, folder: RunFolder, callback: Callback, stack: AsyncExitStack) -> Teacher | None:
+    """Open the run's teacher, if it has one, from the run's own copies of other runs' weights."""
+    start = folder.initial_weights if settings.checkpoints.start_from else None
+    checkpoint = folder.teacher_weights if settings.teacher.is_checkpoint else None
+    return await open_teacher(settings, callback, stack, start=start, checkpoint=checkpoint)
 
 
 async def _supervised_fine_tuning(

@@ -7,12 +7,13 @@ visits. How a token changes which contexts come later is not counted.
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 from rollyard.base.prefixes import common_prefix_length
 from rollyard.chat.conversation import Conversation
 from rollyard.chat.template import Template
-from rollyard.engine.learning.interface import TokenSequence, TrainingExample
+from rollyard.engine.learning.interface import Learner, TokenSequence, TrainingExample
 from rollyard.records import EpisodeRecord, Group, PolicyRequest
 
 Scorer = Callable[[Sequence[TrainingExample]], Awaitable[list[list[float]]]]
@@ -23,13 +24,15 @@ Scorer = Callable[[Sequence[TrainingExample]], Awaitable[list[list[float]]]]
 class Teacher:
     """A model that scores the policy's tokens, in the policy's own contexts with any hidden examples put back."""
 
-    score: Scorer
+    score: Scorer | None
+    """None if the teacher is the base model, which the learner already holds under its adapter."""
     template: Template
 
-    async def teach(self, groups: Sequence[Group]) -> list[Group]:
+    async def teach(self, groups: Sequence[Group], learner: Learner) -> list[Group]:
         """The groups with the teacher's log-probabilities. Each scored episode is then trained on."""
+        score = self.score or partial(learner.logprobs, without_adapter=True)
         taught = [episode for group in groups for episode in group if _is_taught(episode)]
-        logprobs = await self.score([self._example(episode) for episode in taught]) if taught else []
+        logprobs = await score([self._example(episode) for episode in taught]) if taught else []
         by_episode = iter(logprobs)
         return [
             Group(_with_logprobs(episode, next(by_episode)) if _is_taught(episode) else episode for episode in group)

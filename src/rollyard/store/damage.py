@@ -36,6 +36,7 @@ def damaged_files(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:
         found.append(f"{folder.record.name} is missing or damaged")
     try:
         found += start_damage(folder, TO_LOAD, thorough=False)
+        found += teacher_damage(folder, thorough=False)
     except Damaged as error:  # from reading the settings
         found.append(str(error).replace(f"{folder.path}{os.sep}", ""))
     found += [f"{name} {problem}" for name, problem in folder.input_damage(thorough=False).items()]
@@ -63,13 +64,24 @@ def start_damage(folder: RunFolder, parts: Collection[Part], *, thorough: bool) 
     """What is wrong with these parts of the run's copy of `start_from`, if it has that setting."""
     if not folder.settings().checkpoints.start_from:
         return []
-    if not folder.initial_weights.is_dir():
-        return [f"{folder.initial_weights.name} {MISSING}"]
-    inspection = inspect_checkpoint(folder.initial_weights, thorough=thorough)
+    return _copy_damage(folder.initial_weights, parts, thorough=thorough)
+
+
+def teacher_damage(folder: RunFolder, *, thorough: bool) -> list[str]:
+    """What is wrong with the run's copy of its teacher, if that is another run's checkpoint."""
+    if not folder.settings().teacher.is_checkpoint:
+        return []
+    return _copy_damage(folder.teacher_weights, TO_LOAD, thorough=thorough)
+
+
+def _copy_damage(weights: Path, parts: Collection[Part], *, thorough: bool) -> list[str]:
+    if not weights.is_dir():
+        return [f"{weights.name} {MISSING}"]
+    inspection = inspect_checkpoint(weights, thorough=thorough)
     damage = damage_to(parts, inspection.damage)
     if not inspection.progress:  # there is no telling whether the weights came with a tokenizer
         damage = damage_to(["weights"], damage) | {name: damage[name] for name in inspection.files if name in damage}
-    return [f"{folder.initial_weights.name}/{name} {problem}" for name, problem in damage.items()]
+    return [f"{weights.name}/{name} {problem}" for name, problem in damage.items()]
 
 
 def metrics_damage(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:

@@ -1,4 +1,4 @@
-"""Turning episodes and their advantages into minibatches for a policy-gradient loss."""
+"""From groups of episodes to their advantages, and from those to minibatches for a policy-gradient loss."""
 
 from collections.abc import Sequence
 from itertools import chain, pairwise
@@ -7,7 +7,9 @@ from typing import NamedTuple, cast
 from rollyard.config import Settings
 from rollyard.engine.learning.interface import BuiltInLoss, LossFunction, Objective, TokenSequence, TrainingExample
 from rollyard.records import EpisodeRecord, Group, TurnTokens
+from rollyard.rl.advantages import ADVANTAGE_FUNCTIONS, AdvantageFunction, compute_advantages
 from rollyard.rl.training.updates import Minibatch
+from rollyard.rl.turn_advantages import with_turn_advantages
 
 MAX_RATIO = 2.0
 """In off-policy training, importance ratios are truncated to this, so that no token can outweigh the rest."""
@@ -19,6 +21,18 @@ class EpisodeMinibatch(NamedTuple):
     minibatch: Minibatch
     episodes: list[EpisodeRecord]
     """One episode per example, in the same order."""
+
+
+def with_advantages(group: Group, settings: Settings, advantage: AdvantageFunction | None = None) -> Group:
+    """The group with the advantages that the settings ask for. `advantage` is the user's own function, if any."""
+    remove_constant = settings.remove_constant_reward_groups
+    if settings.credit == "turn":
+        is_centered = settings.advantage == "centered"
+        return with_turn_advantages(
+            group, discount=settings.discount, is_centered=is_centered, remove_constant=remove_constant
+        )
+    advantage = advantage or ADVANTAGE_FUNCTIONS[settings.advantage]
+    return compute_advantages(group, advantage, remove_constant=remove_constant)
 
 
 def minibatches(

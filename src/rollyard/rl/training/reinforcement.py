@@ -16,7 +16,6 @@ from typing import Any
 
 from rollyard.config import Settings
 from rollyard.records import EpisodeRecord, Group, Report
-from rollyard.rl.advantages import ADVANTAGE_FUNCTIONS, compute_advantages
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.curriculum import Curriculum
 from rollyard.rl.metrics import step_metrics
@@ -29,9 +28,8 @@ from rollyard.rl.training.checkpointing import Progress
 from rollyard.rl.training.early_stopping import EarlyStopping, all_rewards_declare_max
 from rollyard.rl.training.logprob_check import check_vllm_logprobs, describe_excess, logprob_differences
 from rollyard.rl.training.loop import Components
-from rollyard.rl.training.policy_gradient import EpisodeMinibatch, example_of, turn_tokens_of
+from rollyard.rl.training.policy_gradient import EpisodeMinibatch, example_of, turn_tokens_of, with_advantages
 from rollyard.rl.training.updates import Minibatch, Update, update_metrics
-from rollyard.rl.turn_advantages import with_turn_advantages
 from rollyard.store.runs import RunFolder
 
 log = logging.getLogger(__name__)
@@ -76,7 +74,7 @@ class ReinforcementLearning:
         self._callback = callback
         self._teacher = teacher
         self._custom_loss = functions.get("loss")
-        self._advantage = functions.get("advantage") or ADVANTAGE_FUNCTIONS[settings.advantage]
+        self._custom_advantage = functions.get("advantage")
         self._has_warned_of_gaps = False
 
     @asynccontextmanager
@@ -109,7 +107,7 @@ class ReinforcementLearning:
         sampled_at = time.monotonic()
 
         if self._teacher:
-            groups = await self._teacher.teach(groups)
+            groups = await self._teacher.teach(groups, self._components.learner)
         minibatches = policy_gradient.minibatches(groups, self._settings, self._custom_loss)
 
         await self._check_vllm(minibatches, version)
@@ -162,7 +160,7 @@ class ReinforcementLearning:
         wanted = batch_size
         while wanted > 0:
             fresh, stale = await self._buffer.take(wanted, version=version, ahead=ahead, is_run_ending=is_run_ending)
-            groups += map(self._with_advantages, fresh)
+            groups += [with_advantages(group, settings, self._custom_advantage) for group in fresh]
             for group in stale:
                 stale_groups.append(Group(replace(episode, fate="stale") for episode in group))
 
@@ -170,16 +168,6 @@ class ReinforcementLearning:
             still_allowed = batch_size + settings.refill - len(groups)
             wanted = min(still_needed, still_allowed)
         return groups, stale_groups
-
-    def _with_advantages(self, group: Group) -> Group:
-        settings = self._settings
-        remove_constant = settings.remove_constant_reward_groups
-        if settings.credit == "turn":
-            is_centered = settings.advantage == "centered"
-            return with_turn_advantages(
-                group, discount=settings.discount, is_centered=is_centered, remove_constant=remove_constant
-            )
-        return compute_advantages(group, self._advantage, remove_constant=remove_constant)
 
     async def _check_vllm(self, minibatches: Sequence[EpisodeMinibatch], version: int) -> None:
         """If a vLLM server did the sampling, raise unless it sampled from this version of the policy."""
