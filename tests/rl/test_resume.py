@@ -16,6 +16,7 @@ from folders import letters
 from processes import ROLLYARD, eventually
 from programs import need
 from safetensors.torch import load_file
+from stored_runs import write_run
 
 from rollyard import AsyncClient, Client, Environment, RollyardError
 from rollyard.engine.learning.learner import LocalLearner
@@ -280,3 +281,8 @@ async def test_a_cancellation_during_the_optimisers_step_trains_no_step_twice(tm
     assert stopped.state == "stopped"
     assert stopped.step == 1
     assert_same_result(await client.resume("cut"), reference)
+
+
+def test_a_checkpoint_is_not_the_best_because_its_hard_environment_was_not_scored():
+    folder = write_run("two", evals=[(1, "easy", [1, 1]), (1, "hard", [0, 1]), (2, "easy", [1, 1]), (2, "hard", [])])
+    assert folder.best_step([1, 2]) == 1

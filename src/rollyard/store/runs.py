@@ -291,13 +291,15 @@ class RunFolder:
         """The scores that rank these checkpoints, by step.
 
         They are mean held-out rewards if any checkpoint has one, and otherwise each step's training reward.
+        A checkpoint with rewards on fewer environments than another has no score: a failure must not raise its mean.
         """
         held_out = defaultdict(list)
         for report in self.read().evals:
             if report.step in steps and report.reward is not None:
                 held_out[report.step or 0].append(report.reward)
         if held_out:
-            return {step: fmean(rewards) for step, rewards in held_out.items()}
+            num_envs = max(map(len, held_out.values()))
+            return {step: fmean(rewards) for step, rewards in held_out.items() if len(rewards) == num_envs}
         return {
             row["step"]: row["reward"]
             for row in self.metrics()
