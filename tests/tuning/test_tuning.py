@@ -20,6 +20,7 @@ from scripted import play
 from rollyard import Client, Environment, Gym
 from rollyard.store.searches import Trial
 from rollyard.tuning.agents import TpeSearch
+from rollyard.tuning.plan import read_plan
 from rollyard.tuning.space import Range
 
 # A benchmark that logs each call, and then fails in the way that its argument names, or reports it as the latency.
@@ -316,6 +317,16 @@ def test_trials_on_demonstrations_are_ranked_by_their_held_out_loss(tune, tmp_pa
     best = tune(text, "--jobs", 2, **{"sft.toml": settings})["best"]
     assert best["params"] == {"learning_rate": 1e-2}
     assert best["reward"] == -Client().run(best["run"]).evals[-1].loss
+
+
+@pytest.mark.parametrize("changed", ["data/rows.jsonl", "code/losses.py"])
+def test_other_demonstrations_or_another_loss_start_a_new_search(write_tune_file, tmp_path, changed):
+    files = {"train.toml": "sft.data = 'data/rows.jsonl'\nloss = 'code/losses.py:own'", changed: "before"}
+    tune_file = write_tune_file('train = "train.toml"\nmetrics = ["loss"]\nspace.seed = [1]', **files)
+    before = read_plan(tune_file).digest()
+    assert read_plan(tune_file).digest() == before
+    (tmp_path / changed).write_text("after")
+    assert read_plan(tune_file).digest() != before
 
 
 @pytest.mark.filterwarnings("ignore:.*infinity")

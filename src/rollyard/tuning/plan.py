@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 
 from rollyard.base.textfiles import read_toml, reading
 from rollyard.base.validation import Seconds, StrictModel, StringList, not_blank, validate
-from rollyard.config import FailureRule, RewardRules
+from rollyard.config import FailureRule, RewardRules, load_settings
 from rollyard.errors import InputError, suggest
 from rollyard.tuning.space import Space, read_space
 
@@ -112,13 +112,24 @@ class Plan:
         return paths
 
     def _training_paths(self) -> list[Path]:
-        """The training settings, and the environment's code and data beside them. Some may not exist."""
+        """The training settings, the environment's files beside them, and any demonstrations and custom functions.
+
+        Some may not exist.
+        """
         if not self.file.train:
             return []
         train_path = self.folder / self.file.train
         env_folder = train_path if train_path.is_dir() else train_path.parent
         env_files = [path for path in env_folder.glob("*") if _ENVIRONMENT_FILE_NAME.fullmatch(path.name)]
-        return [train_path, env_folder / "train.toml", *sorted(env_files)]
+        paths = [train_path, env_folder / "train.toml", *sorted(env_files)]
+
+        settings_file = env_folder / "train.toml" if train_path.is_dir() else train_path
+        if settings_file.is_file():
+            settings = load_settings(settings_file, {})
+            paths += [Path(name.rpartition(":")[0]) for name in settings.own_functions.values()]
+            if settings.sft.data:
+                paths.append(settings.sft.data)
+        return paths
 
 
 def read_plan(path: Path) -> Plan:
