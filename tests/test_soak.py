@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import time
 import tomllib
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 
 import folders
 import httpx
+import methods
 import psutil
 import pytest
 import torch
@@ -22,18 +24,38 @@ from programs import need
 from safetensors.torch import load_file
 
 from rollyard import Client
+from rollyard.config import Settings
 from rollyard.rl.rollout.groups import training_order
 
 pytestmark = pytest.mark.slow
 
 ENVIRONMENT = """
-import sys
-from rollyard import MCP
+import asyncio, sys
+from rollyard import MCP, Sandbox
+
+class Workspace:
+    async def reset(self, episode):
+        await episode.sandbox.run("sleep 1000 > /dev/null 2>&1 & echo $! > job")
 
 def tool_worked(episode):
     return episode.calls[0].error is None
 
-env = Environment(tasks, tools=[MCP(command=[sys.executable, "mcp_server.py"], tools=["count"])], rewards=[lower_case, tool_worked])
+async def sandbox_lasted(episode):
+    await asyncio.sleep(0.2)  # time in which to kill it
+    return (await episode.sandbox.run("kill -0 $(cat job) && cat notes.txt")).stdout == "From the repository."
+
+def group_size(episodes):
+    return [len(episodes)] * len(episodes)
+
+env = Environment(
+    tasks,
+    eval_tasks=tasks[:1],
+    world=Workspace,
+    sandbox=lambda task: Sandbox(repository="repository", keep_processes=True),
+    tools=[MCP(command=[sys.executable, "mcp_server.py"], tools=["count"])],
+    rewards=[lower_case, tool_worked, sandbox_lasted],
+    group_rewards=[group_size],
+)
 """
 
 DISK_BYTES = 256 << 20
@@ -48,7 +70,7 @@ PROCESS_MARKERS = {
     "mcp": "mcp_server.py",
     "server": "--slots",
 }
-FAULTS = ["run", "instance", "mcp", "server", "postgresql", "disk"]
+FAULTS = ["run", "instance", "mcp", "sandbox", "server", "postgresql", "disk"]
 
 
 class SandboxedServer:
@@ -67,7 +89,7 @@ class SandboxedServer:
         command += ["--bind", venvs, home / "cache/venvs"]
         command += ["--unshare-pid", "--proc", "/proc", "--die-with-parent"]
         command += ["sh", "-c", 'while read _; do "$@" & done', "sh"]  # starts a server for each line of input
-        command += [*ROLLYARD, "server", "--port", port, "--slots", 2, "--model", model]
+        command += [*ROLLYARD, "server", "--port", port, "--slots", 3, "--model", model]
         variables = os.environ | {"ROLLYARD_HOME": str(home)}
         self.bwrap = subprocess.Popen([str(part) for part in command], stdin=subprocess.PIPE, bufsize=0, env=variables)
         self.start_server()
@@ -102,6 +124,8 @@ class SandboxedServer:
                 (self.home / "filler").write_bytes(bytes(DISK_BYTES))
             time.sleep(2)
             (self.home / "filler").unlink()
+        elif fault == "sandbox":
+            eventually(self._kill_a_sandbox)
         else:
             victim = rng.choice(eventually(lambda: self.processes(PROCESS_MARKERS[fault])))
             victim.kill()
@@ -109,12 +133,26 @@ class SandboxedServer:
             if fault == "server":
                 self.start_server()
 
+    def _kill_a_sandbox(self):
+        """Kill process 1 of a sandbox that has started its job. Returns whether there was one."""
+        for process in self.processes():
+            with suppress(psutil.Error, OSError):  # its episode has just ended
+                if process.cmdline() == ["sleep", "1000"]:
+                    next(filter(is_process_1, process.parents())).kill()
+                    return True
+        return False
+
     def terminate_server(self):
         def only_server():
             found = self.processes(PROCESS_MARKERS["server"])
             return found[0] if len(found) == 1 else None
 
         eventually(only_server).terminate()
+
+
+def is_process_1(process):
+    """Whether a process is the first of its own PID namespace."""
+    return re.search(r"(?m)^NSpid:.*\t1$", Path(f"/proc/{process.pid}/status").read_text())
 
 
 def wait_for_two_more_steps(client, run_id):
@@ -140,17 +178,50 @@ def wait_for_two_more_steps(client, run_id):
     return end_reasons
 
 
-def assert_no_step_or_task_is_lost(run, seed, steps, episodes):
-    """Check that a stopped run has each step once, and has played exactly the tasks that its seed schedules."""
+def settings_of(kind, folder):
+    """The settings of one of the three kinds of run."""
+    common = {"max_steps": 100_000, "learning_rate": 1e-4, "group_size": GROUP_SIZE, "checkpoints": {"every": 3}}
+    if kind == "demonstrations":  # each step waits for an evaluation, so this run needs a sandbox and an instance too
+        sft = {"data": folder / "demonstrations.jsonl", "batch_size": 2}
+        return common | {"method": "sft", "sft": sft, "eval": {"every": 1}}
+    if kind == "teacher":
+        return common | {
+            "checkpoints": {"every": 3, "start_from": methods.EARLIER_RUN},
+            "teacher": {"model": methods.EARLIER_RUN, "weight": 0.5},
+            "curriculum": {"enabled": True},
+            "credit": "turn",
+        }
+    return common
+
+
+def assert_no_step_or_task_is_lost(kind, run, steps, episodes):
+    """Check that a stopped run has each step once, and has played exactly the groups that its seed schedules."""
     assert run.state == "stopped"
     assert [step["step"] for step in steps] == list(range(1, run.step + 1))
-    schedule = training_order([(SimpleNamespace(size=NUM_TASKS), 1)], seed)
-    groups = islice(schedule, GROUPS_PER_BATCH * run.step)
-    expected = [(group.task, group.seed) for group in groups for _ in range(GROUP_SIZE)]
-    assert [(episode["task"], episode["seed"]) for episode in episodes] == expected
     for episode in episodes:
         if episode["fate"] != "dropped":
             assert episode["grades"]["tool_worked"]["value"] == 1
+            assert episode["grades"]["sandbox_lasted"]["value"] == 1
+            assert episode["grades"]["group_size"]["value"] == (1 if episode["fate"] == "evaluated" else GROUP_SIZE)
+    if kind == "demonstrations":  # the stop may have come during the last evaluation
+        assert [report.step for report in run.evals if report.step < run.step] == list(range(run.step))
+        return
+
+    played = [episode for episode in episodes if episode["fate"] != "evaluated"]
+    schedule = training_order([(SimpleNamespace(size=NUM_TASKS), 1)], Settings().seed)
+    expected = [group for group in islice(schedule, GROUPS_PER_BATCH * run.step) for _ in range(GROUP_SIZE)]
+    assert [episode["seed"] for episode in played] == [group.seed for group in expected]
+    if kind == "teacher":  # whose curriculum chooses other tasks
+        assert all(step["teacher_kl"] is not None for step in steps)
+    else:
+        assert [episode["task"] for episode in played] == [group.task for group in expected]
+
+
+def assert_same_losses_as_without_faults(folder, steps):
+    client = Client(url="")
+    settings = settings_of("demonstrations", folder) | {"max_steps": len(steps), "eval": {"base_model": False}}
+    undisturbed = client.metrics(client.train(folder, **settings).id)
+    assert [step["loss"] for step in steps] == [step["loss"] for step in undisturbed]
 
 
 def assert_is_intact(file):
@@ -171,10 +242,12 @@ def assert_is_intact(file):
 
 
 @pytest.mark.parametrize(
-    ("rounds", "num_runs"), [(1, 1), pytest.param(5, 2, marks=pytest.mark.long)], ids=["short", "long"]
+    ("rounds", "kinds"),
+    [(1, ["rewards"]), pytest.param(5, ["rewards", "demonstrations", "teacher"], marks=pytest.mark.long)],
+    ids=["short", "long"],
 )
 def test_every_task_is_accounted_for_every_file_opens_and_nothing_is_left(
-    rounds, num_runs, tmp_path, tiny_model, postgres, venvs, monkeypatch
+    rounds, kinds, tmp_path, tiny_model, postgres, venvs, monkeypatch
 ):
     monkeypatch.setenv("ROLLYARD_DATABASE_URL", postgres.new_database())
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -182,18 +255,17 @@ def test_every_task_is_accounted_for_every_file_opens_and_nothing_is_left(
     token = Client().create_token("soak").token
     folder = folders.letters(tmp_path / "letters", tiny_model, folders.forced_tool_calls("count") + ENVIRONMENT)
     (folder / "mcp_server.py").write_text((PEERS / "mcp_server.py").read_text())
+    (folder / "repository").mkdir()
+    (folder / "repository/notes.txt").write_text("From the repository.")
+    methods.write_demonstrations(folder)
     server = SandboxedServer(tmp_path / "disk", venvs, tiny_model, postgres)
 
     try:
         with Client(server.url, token) as client:
-            settings = {
-                "max_steps": 100_000,
-                "learning_rate": 1e-4,
-                "group_size": GROUP_SIZE,
-                "checkpoints": {"every": 3},
-                "detach": True,
-            }
-            run_ids = [client.train(folder, seed=seed, **settings).id for seed in range(num_runs)]
+            if "teacher" in kinds:
+                earlier = settings_of("demonstrations", folder) | {"max_steps": 2, "learning_rate": 0.01}
+                client.train(folder, name=methods.EARLIER_RUN, **earlier)
+            run_ids = [client.train(folder, detach=True, **settings_of(kind, folder)).id for kind in kinds]
             faults = rng.sample(FAULTS * rounds, len(FAULTS) * rounds)
             resume_reasons = []
             for fault in [None, *faults]:  # the first pass only lets the runs get started
@@ -207,9 +279,11 @@ def test_every_task_is_accounted_for_every_file_opens_and_nothing_is_left(
             assert client.leases() == []
 
         all_episodes = []
-        for seed, run in enumerate(runs):
-            steps, episodes = results[seed]
-            assert_no_step_or_task_is_lost(run, seed, steps, episodes)
+        for kind, run, (steps, episodes) in zip(kinds, runs, results, strict=True):
+            assert_no_step_or_task_is_lost(kind, run, steps, episodes)
+            if kind == "demonstrations":
+                monkeypatch.delenv("ROLLYARD_DATABASE_URL")
+                assert_same_losses_as_without_faults(folder, steps)
             all_episodes += episodes
         files = [file for file in (server.home / "runs").rglob("*") if file.is_file()]
         for file in files:

@@ -26,6 +26,7 @@ env = Environment(tasks, eval_tasks=tasks[:1], rewards=[lower_case], group_rewar
 """
 
 
+@pytest.mark.long
 def test_a_rollout_worker_adds_group_rewards_in_training_and_in_evaluation(tmp_path, tiny_model):
     folder = folders.letters(tmp_path / "letters", tiny_model, GROUP_REWARD)
     flags = "--cluster.address local --max-steps 1 --group-size 3 --eval.group-size 2 --eval.no-base-model"
