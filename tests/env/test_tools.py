@@ -10,8 +10,10 @@ from functools import partial
 from typing import Literal
 
 import anyio
+import cloudpickle
 import numpy as np
 import pytest
+import tenacity
 from paths import SUPPORT
 from scripted import EnvHarness, Script, call, play, results
 
@@ -255,3 +257,25 @@ async def test_errors_from_a_tools_own_asyncio_tasks_are_classified_like_its_own
 
     assert (await play(make_env(grouped), call("grouped"))).outcome == "environment_failure"
     assert "was cancelled" in results(await play(make_env(cancelled), call("cancelled"), "Done."))[0]
+
+
+async def test_a_method_stays_a_tool_under_another_decorator_and_when_its_class_is_pickled_by_value():
+    class Counter:
+        @tenacity.retry(stop=tenacity.stop_after_attempt(2))
+        @tool
+        async def count(self) -> int:
+            """Count, though the first try fails."""
+            self.tries = getattr(self, "tries", 0) + 1
+            return 1 // (self.tries - 1)
+
+        @tool
+        def name(self) -> str:
+            """Say the name."""
+            return "counter"
+
+    episode = await play(make_env(Counter), call("count"), call("name"), "Done.")
+    assert results(episode) == ["1", "counter"]
+
+    del Counter.count  # tenacity's state cannot be pickled
+    program = "import pickle, sys; from rollyard.env.tools.functions import world_functions as tools; print(tools(pickle.load(sys.stdin.buffer))[0].name)"
+    assert subprocess.check_output([sys.executable, "-c", program], input=cloudpickle.dumps(Counter)) == b"name\n"

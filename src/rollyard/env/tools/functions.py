@@ -16,7 +16,11 @@ from rollyard.errors import InputError
 F = TypeVar("F", bound=Callable[..., Any])
 
 _TOOL_ATTRIBUTE = "_rollyard_tool"
-"""Set on a method by `tool`. Unlike an entry in a registry, it survives `functools.wraps` and pickling for Ray."""
+"""The mark that `tool` leaves on a method, as `abc.abstractmethod` leaves its own.
+
+A registry would lose the mark when a class is pickled by value, and a wrapper object would hide the function from other
+decorators. Either would take tools from the model with no error.
+"""
 _LIFECYCLE_METHODS = ("reset", "step", "close")
 
 
