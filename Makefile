@@ -2,6 +2,11 @@ PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
 
+# On Linux, PyPI has only PyTorch's CUDA build, of several gigabytes. With no NVIDIA driver, take the CPU build.
+ifeq ($(shell uname -s)$(shell command -v nvidia-smi),Linux)
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+endif
+
 .PHONY: demo test test-fast test-long test-gpu setup lint
 
 demo: .venv/.base
@@ -33,6 +38,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml constraints.txt | $(BIN)/pip
+ifneq ($(TORCH_INDEX),)
+	$(BIN)/pip install --constraint constraints.txt --no-deps --retries 1 --extra-index-url $(TORCH_INDEX) torch
+endif
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 
