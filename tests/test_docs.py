@@ -53,14 +53,17 @@ def test_links_lead_to_pages_and_headings(page):
 
 
 @pytest.mark.long
-def test_the_tutorial_learns(tmp_path, monkeypatch, cli, deploys):
+def test_the_tutorial_learns(tmp_path, monkeypatch, cli):
     page = ROOT / "docs/tutorial.md"
     monkeypatch.chdir(tmp_path)
-    Path("codes").mkdir()
+    Path("parcels").mkdir()
     for block in blocks(page, "(?:toml|python)"):
-        Path("codes", block.split()[1]).write_text(block)
-    for command in re.findall(r"(?m)^rollyard ((?:check|deploy|train) .*)", page.read_text()):
+        Path("parcels", block.split()[1]).write_text(block)
+    [transcripts] = blocks(page, "jsonl")
+    Path("parcels/transcripts.jsonl").write_text(transcripts)
+    for command in re.findall(r"(?m)^rollyard ((?:check|eval|train|compare|runs) [^#\n]*)", page.read_text()):
         assert cli(*command.split())[0] == 0
-    before, after = (report.rewards["correct"] for report in Client().run("codes").evals)
-    print(before, after)
-    assert after > max(0.8, before)
+    base, warm, tuned = (Client().run(name).evals[-1].reward for name in ("base", "warm", "tuned"))
+    print(base, warm, tuned)
+    assert base < warm < tuned
+    assert tuned > 0.8
