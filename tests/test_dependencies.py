@@ -1,10 +1,12 @@
-"""`pyproject.toml` declares every package that the source imports."""
+"""`pyproject.toml` declares every package that the source imports, and a command imports only those that it uses."""
 
 import ast
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
 
+import folders
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -38,3 +40,42 @@ def test_every_package_that_the_source_imports_is_declared():
         if declared.isdisjoint(map(canonicalize_name, distributions.get(module, [module])))
     ]
     assert undeclared == []
+
+
+FOR_ONE_FEATURE = {
+    *("bm25s", "fastapi", "gymnasium", "httpx2", "mcp", "optuna", "prometheus_client", "psycopg", "pyarrow", "pygal"),
+    *("pyrage", "ray", "scipy", "simpleeval", "starlette", "tensorboard", "tinker", "uvicorn", "wandb", "websockets"),
+}
+PRINT_IMPORTS = """
+import builtins, sys
+
+imported = set()
+
+def record(name, variables=None, *arguments, original=builtins.__import__, **keywords):
+    if (variables or {}).get("__name__", "").startswith("rollyard"):
+        imported.add(name.partition(".")[0])
+    return original(name, variables, *arguments, **keywords)
+
+builtins.__import__ = record
+from rollyard.cli.app import run
+assert run(sys.argv[1:]) == 0
+print(*imported)
+"""
+
+
+def imported_by_command(*arguments):
+    """The packages that Rollyard's own modules import during a command. transformers imports more, if they are there."""
+    output = subprocess.check_output([sys.executable, "-c", PRINT_IMPORTS, *map(str, arguments)], text=True)
+    return set(output.splitlines()[-1].split())
+
+
+def test_help_imports_nothing_that_is_slow_to_import():
+    imported = imported_by_command("--help")
+    assert "cyclopts" in imported
+    assert imported & {*FOR_ONE_FEATURE, "alembic", "numpy", "sqlalchemy", "torch", "transformers"} == set()
+
+
+@pytest.mark.slow
+def test_a_plain_run_imports_no_other_features_packages(tmp_path, tiny_model):
+    imported = imported_by_command("train", folders.letters(tmp_path / "letters", tiny_model), "--max-steps", 1)
+    assert imported & {*FOR_ONE_FEATURE, "torch"} == {"torch", "scipy"}  # which gives the intervals of its reports
