@@ -24,7 +24,7 @@ _TRIAL_REPLY = "0"
 _MAX_TASKS = 100_000
 _MAX_ENDLESS_TASKS = 10_000
 _MAX_MESSAGE_BYTES = 64 << 20
-_NO_ROOM = {"error": {"message": "the context length is exceeded", "code": "context_length_exceeded"}}
+_CONTEXT_ERROR = {"error": {"message": "the context length is exceeded", "code": "context_length_exceeded"}}
 """The error on which verifiers ends a rollout, and scores it."""
 
 
@@ -172,7 +172,7 @@ async def run_episode(env: Any, row: dict[str, Any], relay: Relay) -> dict[str, 
         body.pop("stream_options", None)
         completion = await relay.complete(body)
         if not completion:
-            return web.json_response(_NO_ROOM, status=400)
+            return web.json_response(_CONTEXT_ERROR, status=400)
         _mark_unreadable_calls(completion)
         if is_stream:
             return web.Response(text=_as_stream(completion), content_type="text/event-stream")

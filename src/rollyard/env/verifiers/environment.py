@@ -9,14 +9,16 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from rollyard.base.deadlines import paused
 from rollyard.base.textfiles import callers_folder
 from rollyard.env.environment import Environment
 from rollyard.env.rewards import Reward
+from rollyard.env.sandbox.sandbox import Sandbox
 from rollyard.env.tasks import Task, prompt_messages
 from rollyard.env.verifiers import driver
-from rollyard.env.verifiers.task_set import START, InstalledTaskSet
+from rollyard.env.verifiers.task_set import LOG, START, InstalledTaskSet
 from rollyard.errors import InputError, RollyardError, Unavailable, suggest
 from rollyard.records import Episode
 
@@ -31,7 +33,7 @@ with socket.socket(socket.AF_UNIX) as link:
     deadline = time.monotonic() + 60
     while link.connect_ex({driver.CONTROL!r}):
         if time.monotonic() > deadline:
-            sys.exit(open("/tmp/log").read()[-2000:])
+            sys.exit(open({LOG!r}).read()[-2000:])
         time.sleep(0.05)
     link.sendall(sys.stdin.buffer.read())
     link.shutdown(socket.SHUT_WR)
@@ -43,6 +45,8 @@ _EXCHANGE_SECONDS = 24 * 3600
 _START_SECONDS = 600
 _running_episodes = threading.Semaphore(max(16, 4 * (os.cpu_count() or 1)))
 """Limits how many episodes run at once, since each has processes that take hundreds of MB."""
+_results: WeakKeyDictionary[Sandbox, dict[str, Any]] = WeakKeyDictionary()
+"""What the driver in each episode's sandbox has given as its result, which all the episode's rewards read."""
 
 
 def verifiers(
@@ -68,6 +72,8 @@ def verifiers(
     """
     if "examples" in options:
         raise InputError("verifiers builds its own prompts, so examples would not be shown: put them in its tasks")
+    if isinstance(dependencies, str):
+        raise InputError("verifiers: dependencies must be a list: write dependencies=[...]")
     task_set = InstalledTaskSet(taskset, callers_folder(), list(dependencies))
     training_config = dict(config or {})
     held_out_config = training_config | dict(eval_config or {})
@@ -122,7 +128,7 @@ async def _play(episode: Episode, endpoint: Any, job: Mapping[str, Any]) -> None
     import httpx
 
     await episode.sandbox.write(driver.JOB, json.dumps(job))
-    await episode.sandbox.run(f"{START} play >/tmp/log 2>&1 &")
+    await episode.sandbox.run(f"{START} play >{LOG} 2>&1 &")
     with paused():  # starting verifiers is not the model's time
         answer = await _exchange(episode, {}, timeout=_START_SECONDS)
     headers = {"Authorization": f"Bearer {endpoint.api_key}"}
@@ -133,14 +139,23 @@ async def _play(episode: Episode, endpoint: Any, job: Mapping[str, Any]) -> None
             if response.is_error:
                 raise Unavailable(f"the endpoint refused a request of verifiers': {response.text:.500}")
             answer = await _exchange(episode, {"completion": response.json()})
-    if "error" in answer["result"] and not answer["result"]["is_scoring"]:
-        raise Unavailable(f"verifiers failed: {answer['result']['error']}")
+    _keep_result(episode, answer["result"])
+
+
+def _keep_result(episode: Episode, result: dict[str, Any]) -> None:
+    """Keep the driver's result for the rewards. Raises `Unavailable` if verifiers failed before it came to those."""
+    if "error" in result and not result["is_scoring"]:
+        raise Unavailable(f"verifiers failed: {result['error']}")
+    _results[episode.sandbox] = result
 
 
 async def _reward(name: str, weights: Mapping[str, float], episode: Episode) -> float:
     """One of verifiers' rewards or metrics. If a limit has ended the episode, verifiers scores it as far as it got."""
-    ending = {"turns": len(episode.sampled_tokens_by_turn), "reply": episode.reply}
-    result = (await _exchange(episode, ending))["result"]
+    if episode.sandbox not in _results:
+        ending = {"turns": len(episode.sampled_tokens_by_turn), "reply": episode.reply}
+        answer = await _exchange(episode, ending)
+        _keep_result(episode, answer["result"])
+    result = _results[episode.sandbox]
     if "error" in result:
         raise RollyardError(result["error"])
     for given, weight in result["weights"].items():

@@ -22,8 +22,10 @@ VERIFIERS = "verifiers==0.4.0"
 SOURCE_FOLDER = "taskset"
 """In an environment's folder: the task set's own modules, unless it is a package of the index."""
 LISTINGS_FOLDER = "tasks"
-DRIVER = "/tmp/driver.py"
-START = f"PYTHONPATH=/work python {DRIVER}"
+_DRIVER = "/tmp/driver.py"
+START = f"PYTHONPATH=/work python {_DRIVER}"
+LOG = "/tmp/log"
+"""In the sandbox: what the driver has printed."""
 _LISTING_SECONDS = 1800
 _MAX_ERROR_CHARS = 2000
 
@@ -47,7 +49,7 @@ class InstalledTaskSet:
         """A sandbox with verifiers, the task set and the driver."""
         source = self.folder / SOURCE_FOLDER
         return Sandbox(
-            files={DRIVER: Path(driver.__file__).read_text()},
+            files={_DRIVER: Path(driver.__file__).read_text()},
             repository=source if source.is_dir() else None,
             dependencies=[VERIFIERS, *self.dependencies],
             keep_processes=True,
@@ -84,7 +86,7 @@ class InstalledTaskSet:
         job = {"taskset": self.name, "config": config, "rows": rows, "has_trial": not network}
         with self.sandbox(network=network, size="8GiB").sync as box:
             box.write(driver.JOB, json.dumps(job))
-            ran = box.run(f"{START} list >/tmp/log 2>&1 || ! tail -n 6 /tmp/log", timeout=_LISTING_SECONDS)
+            ran = box.run(f"{START} list >{LOG} 2>&1 || {{ tail -n 6 {LOG}; exit 1; }}", timeout=_LISTING_SECONDS)
             if not ran.ok:
                 output = shorten(ran.output.strip(), _MAX_ERROR_CHARS)
                 hint = "" if network or rows else "\nIt had no network. If it downloads its data, set download=True"
