@@ -66,6 +66,17 @@ async def test_an_image_that_does_not_build_is_not_a_score(on_podman, task):
     assert "no-such-file" in episode.error
 
 
+async def test_a_separate_verifier_whose_files_cannot_be_read_is_not_a_score(task):
+    def reply_while_the_folder_goes(messages):
+        shutil.rmtree(task / "environment")
+        return "Done."
+
+    (task / "task.toml").write_text("[verifier]\nenvironment_mode = 'separate'")
+    episode = await play(harbor(task, tools=[]), reply_while_the_folder_goes)
+    assert episode.reward is None
+    assert "the task's files cannot be read" in episode.error
+
+
 @pytest.mark.slow
 async def test_a_broker_refuses_a_writable_root_unless_it_allows_one(broker_url, monkeypatch, task):
     monkeypatch.setenv("ROLLYARD_SANDBOX_TOKEN", "sesame")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollyard.base.validation import validate
 from rollyard.env.harbor.task_toml import Container, Healthcheck
-from rollyard.env.harbor.tasks import HarborTask, with_defaults
+from rollyard.env.harbor.tasks import HarborTask, reading_task_files, with_defaults
 from rollyard.env.sandbox import folders
 from rollyard.env.sandbox.client import GuestClient
 from rollyard.env.sandbox.guest.files import walk
@@ -92,13 +92,17 @@ def _wait_until_healthy(guest: GuestClient, check: Healthcheck) -> None:
 
 def _build_context(folder: Path) -> str:
     """A folder as a tar file, in base64."""
-    found = tuple((name, status.st_size, status.st_ctime_ns) for name, status in walk(str(folder)))
-    return _tar_of(folder, found)
+    with reading_task_files():
+        found = tuple((name, status.st_size, status.st_ctime_ns) for name, status in walk(str(folder)))
+        return _tar_of(folder, found)
 
 
 @lru_cache(maxsize=16)
 def _tar_of(folder: Path, found: tuple[tuple[str, int, int], ...]) -> str:
-    """The image is named by a hash of this, so it leaves out owners and times, which differ between machines."""
+    """A tar file of the paths in `found`, in base64. Their sizes and times serve only as the cache's key.
+
+    It leaves out owners and times, which differ between machines, since the image is named by its hash.
+    """
 
     def anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
         entry.uid = 0

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from rollyard.env.harbor.containers import verifier_sandbox
 from rollyard.env.harbor.task_toml import Artifact
-from rollyard.env.harbor.tasks import HarborTask, with_defaults
+from rollyard.env.harbor.tasks import HarborTask, reading_task_files, with_defaults
 from rollyard.env.sandbox import folders
 from rollyard.env.sandbox.client import ExecutionResult, GuestClient
 from rollyard.env.sandbox.sandbox import Sandbox
-from rollyard.errors import RollyardError, Unavailable
+from rollyard.errors import RollyardError
 from rollyard.records import Score
 
 _VERIFIER_LOGS = "/logs/verifier"
@@ -28,10 +28,11 @@ async def verify(task: HarborTask, sandbox: Sandbox, *, allow_network: bool) -> 
 
     Where Harbor would report an error, this gives 0, since the model can cause any of them to escape a low score.
     """
+    separate = verifier_sandbox(task, allow_network=allow_network) if task.toml.verifier.is_separate else None
     try:
-        if not task.toml.verifier.is_separate:
+        if not separate:
             return await sandbox.guest.call(_run_tests, task, sandbox.guest)
-        async with verifier_sandbox(task, allow_network=allow_network) as separate:
+        async with separate:
             for path in _artifact_paths(task):
                 with suppress(FileNotFoundError):  # the tests will say what is missing
                     parts = await sandbox.guest.call(sandbox.guest.pack, path, _MAX_ARTIFACT_BYTES)
@@ -81,10 +82,8 @@ def _replace_folder(guest: GuestClient, source: Path | None, path: str) -> None:
     guest.remove(path)
     if not source:
         return
-    try:
+    with reading_task_files():
         parts = folders.pack(source, guest.spec.disk, follow_outer_links=True)
-    except OSError as error:  # on this machine, so it is not the model's doing
-        raise Unavailable(f"the task's files cannot be read: {error}") from None
     guest.unpack(parts, path)
 
 

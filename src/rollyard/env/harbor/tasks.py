@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
@@ -11,9 +12,9 @@ from pydantic import ValidationError
 
 from rollyard.base.textfiles import read_text, read_toml
 from rollyard.env.harbor.task_toml import TaskToml
-from rollyard.errors import InputError
+from rollyard.errors import InputError, Unavailable
 
-MAX_CONTEXT_BYTES = 64 << 20
+_MAX_CONTEXT_BYTES = 64 << 20
 """The max size of a folder that an image is built from. It travels in one message, with its sandbox's spec."""
 
 _CANARY = re.compile(r"(?i)<!--.*canary.*-->|#.*canary.*")
@@ -71,6 +72,15 @@ def read_task(folder: Path) -> HarborTask:
     return task
 
 
+@contextmanager
+def reading_task_files() -> Iterator[None]:
+    """Raise `Unavailable` for an `OSError`. The files are on this machine, so the error is not the model's doing."""
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(f"the task's files cannot be read: {error}") from None
+
+
 def with_defaults(variables: Mapping[str, str]) -> dict[str, str]:
     """A task's variables, with each `${NAME:-default}` as its default. A task never reads this machine's variables."""
     return {
@@ -91,8 +101,8 @@ def _unsupported_in(folder: Path, toml: TaskToml) -> Iterator[str]:
     if toml.verifier.is_separate and (folder / "tests/Dockerfile").is_file():
         contexts.append(folder / "tests")
     for context in contexts:
-        if sum(path.lstat().st_size for path in context.rglob("*")) > MAX_CONTEXT_BYTES:
-            yield f"more than {MAX_CONTEXT_BYTES >> 20} MiB in {context.name}/ (build it, and set docker_image)"
+        if sum(path.lstat().st_size for path in context.rglob("*")) > _MAX_CONTEXT_BYTES:
+            yield f"more than {_MAX_CONTEXT_BYTES >> 20} MiB in {context.name}/ (build it, and set docker_image)"
 
 
 def _links_that_leave(folder: Path) -> Iterator[Path]:
