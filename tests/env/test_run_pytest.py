@@ -103,6 +103,16 @@ async def test_a_cheat_earns_nothing_and_is_not_dropped(hidden, cheat):
     assert why in episode.grades["fixed"].why
 
 
+@pytest.mark.parametrize("command", ["rm -r sums", "rm -r sums; touch sums"])
+async def test_removing_a_folder_does_not_remove_the_tests_in_it(command):
+    files = {"test_easy.py": "def test_easy(): pass", "sums/unit/test_hard.py": "def test_hard(): assert False"}
+    async with Sandbox(files=files, dependencies=["pytest"]) as box:
+        await box.run(command)
+        result = await run_pytest(box)
+    assert result.outcomes == {"test_easy.py::test_easy": "passed", "sums/unit/test_hard.py::test_hard": "failed"}
+    assert result.ignored == ["sums/unit/test_hard.py"]
+
+
 async def test_each_test_has_its_outcome(hidden):
     (hidden / "tests/test_kinds.py").write_text("""
 import os, pytest, unittest

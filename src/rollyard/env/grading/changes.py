@@ -12,7 +12,7 @@ from rollyard.env.sandbox.folders import Part
 
 _TESTS = ("test_*.py", "*_test.py", "tests", "/test", "conftest.py")
 _PYTEST_SETTINGS = ("*pytest.ini", "*pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini")
-_LOADED_UNASKED = ("sitecustomize.*", "usercustomize.*", "*.pth", "*.dist-info", "*.egg-info")
+_LOADED_AT_START = ("sitecustomize.*", "usercustomize.*", "*.pth", "*.dist-info", "*.egg-info")
 _BY_PRODUCTS = GitIgnoreSpec.from_lines([".git", "__pycache__", "*.pyc", ".pytest_cache"])
 
 
@@ -41,7 +41,7 @@ def take_changes(guest: GuestClient, hidden: Mapping[str, int], protected: Seque
     """
     if not guest.has_started:
         return Changes()
-    patterns = GitIgnoreSpec.from_lines([*_TESTS, *_PYTEST_SETTINGS, *_LOADED_UNASKED, *protected])
+    patterns = GitIgnoreSpec.from_lines([*_TESTS, *_PYTEST_SETTINGS, *_LOADED_AT_START, *protected])
     changed, removed = guest.changes()
 
     def is_protected(path: str) -> bool:
@@ -50,7 +50,9 @@ def take_changes(guest: GuestClient, hidden: Mapping[str, int], protected: Seque
 
     touched = [path for path in [*changed, *removed] if not _BY_PRODUCTS.match_file(path)]
     ignored = set(filter(is_protected, touched))
-    taken = set(touched) - ignored
+    # Removing or replacing a folder would also remove the protected paths in it.
+    kept_folders = {str(parent) for path in ignored.intersection(removed) for parent in PurePosixPath(path).parents}
+    taken = set(touched) - ignored - kept_folders
     return Changes(
         guest.pack(".", guest.spec.disk, [path for path in changed if path in taken]),
         [path for path in removed if path in taken],
