@@ -109,6 +109,17 @@ async def test_failing_to_write_the_initial_files_is_an_environment_failure(on_b
     assert "/usr/a" in episode.error
 
 
+async def test_a_sandbox_that_lacks_some_of_its_initial_files_is_never_used(on_bubblewrap):
+    async def look(episode: rollyard.Episode) -> str:
+        """List the files."""
+        return (await episode.sandbox.run("ls")).output
+
+    environment = make_env(look, sandbox=lambda task: Sandbox(files={"number.txt": 7, "data.txt": "text"}))
+    episode = await play(environment, call("look"), call("look"), "Done.")
+    assert episode.outcome == "environment_failure"
+    assert "its files could not be written" in episode.error
+
+
 async def test_commands(backend):
     async with Sandbox() as box:
         result = await box.run("cat; yes | head -n 1; echo oops >&2; exit 4", stdin="in\n")

@@ -22,7 +22,7 @@ from rollyard.env.sandbox.guest.processes import MAX_TIMEOUT_FACTOR
 from rollyard.env.sandbox.guest.streams import MAX_OUTPUT_BYTES
 from rollyard.env.sandbox.link import CannotStart, Link
 from rollyard.env.sandbox.spec import SandboxSpec
-from rollyard.errors import RollyardError, Unavailable
+from rollyard.errors import RollyardError, Unavailable, one_line
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -119,6 +119,8 @@ class GuestClient:
             except OSError as error:
                 hint = "; give the sandbox a larger `disk`" if error.errno == errno.ENOSPC else ""
                 self._lost_reason = f"its files could not be written: {error}{hint}"
+            except Exception as error:  # such as for a file's content that is neither text nor bytes
+                self._lost_reason = f"its files could not be written: {one_line(error)}"
         if self._lost_reason or not self._link:
             raise Unavailable(f"the sandbox was lost: {self._lost_reason}")
         return self._link
