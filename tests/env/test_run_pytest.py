@@ -1,5 +1,7 @@
 """Grading a repository: honest work passes, and each way of cheating earns 0 without being dropped."""
 
+import time
+
 import pytest
 from scripted import EnvHarness, Script, call
 
@@ -111,6 +113,14 @@ async def test_removing_a_folder_does_not_remove_the_tests_in_it(command):
         result = await run_pytest(box)
     assert result.outcomes == {"test_easy.py::test_easy": "passed", "sums/unit/test_hard.py::test_hard": "failed"}
     assert result.ignored == ["sums/unit/test_hard.py"]
+
+
+async def test_first_files_are_older_than_a_tick_of_the_clock_so_that_an_immediate_edit_is_seen():
+    longest_tick = 0.01
+    before = time.time()
+    async with Sandbox(files={"sums.py": ""}) as box:
+        modified = await box.python("import os; print(os.path.getmtime('sums.py'))")
+    assert float(modified.stdout) < before - longest_tick
 
 
 async def test_each_test_has_its_outcome(hidden):

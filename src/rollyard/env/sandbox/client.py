@@ -187,9 +187,9 @@ class GuestClient:
         for part in parts:
             self._request("unpack", path=path, **part)
 
-    def mark(self) -> None:
-        """Remember the state of the working folder, for `changes`."""
-        self._request("mark", path=".")
+    def mark(self, just_written: Iterable[str]) -> None:
+        """Remember the state of the working folder, for `changes`. The files in `just_written` are backdated."""
+        self._request("mark", path=".", just_written=[str(path) for path in just_written])
 
     def changes(self) -> tuple[list[str], list[str]]:
         """The paths in the working folder that have been made or changed since `mark`, and those removed."""

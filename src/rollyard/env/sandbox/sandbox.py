@@ -167,7 +167,7 @@ def _write_first_files(repository: Path | None, files: Mapping[str, str | bytes]
     for path, content in files.items():
         guest.write(path, content)
     if repository or files:
-        guest.mark()
+        guest.mark(just_written=files)
 
 
 def sandbox_of(guest: GuestClient) -> Sandbox:

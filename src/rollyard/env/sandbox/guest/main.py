@@ -23,6 +23,7 @@ from rollyard.env.sandbox.guest.streams import MAX_OUTPUT_BYTES, EventLoop, Inpu
 
 _POLL_SECONDS = 0.05
 _IDLE_POLL_SECONDS = 0.25
+_BACKDATE_SECONDS = 60
 _ABORTED = "aborted"
 
 
@@ -115,8 +116,15 @@ class Guest:
     def do_next_part(self, path: str) -> dict[str, Any]:
         return next(self._parts, {})
 
-    def do_mark(self, path: str) -> dict[str, Any]:
-        """Remember the state of a folder, for `do_changes`."""
+    def do_mark(self, path: str, just_written: list[str]) -> dict[str, Any]:
+        """Remember the state of a folder, for `do_changes`.
+
+        Before Linux 6.13, writes within a few milliseconds can give a file the same times. So the files that were just
+        written are backdated, or an immediate edit that kept the size would go unseen.
+        """
+        earlier = time.time() - _BACKDATE_SECONDS
+        for file in just_written:
+            os.utime(file, (earlier, earlier))
         self._fingerprints = files.fingerprints(path)
         return {}
 
