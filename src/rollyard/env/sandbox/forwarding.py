@@ -83,7 +83,7 @@ class Forwarder:
         """Pass on what a server sends until it closes the connection, and then tell the guest to close it too."""
         if server := self._sockets.get(number):
             with server, suppress(OSError):
-                while piece := _receive_patiently(server):
+                while piece := _receive_without_timeout(server):
                     self._send_piece(number, piece)
         with suppress(OSError):
             self._send_piece(number, b"")
@@ -101,7 +101,7 @@ class Forwarder:
             self._sockets[number].shutdown(socket.SHUT_RDWR)
 
 
-def _receive_patiently(server: socket.socket) -> bytes:
+def _receive_without_timeout(server: socket.socket) -> bytes:
     """Wait for data without a limit: the socket's timeout is meant for sending, and a model can take long to reply."""
     while True:
         with suppress(TimeoutError):

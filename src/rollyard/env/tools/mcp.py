@@ -56,7 +56,7 @@ class MCP:
         if per_episode and url:
             raise InputError("MCP: per_episode needs a command, since a connection to a url does not isolate state")
         command = [str(part) for part in command or ()]
-        if not per_episode and any(DIR_PLACEHOLDER in part for part in map(str, command)):
+        if not per_episode and any(DIR_PLACEHOLDER in part for part in command):
             raise InputError(f"MCP: {DIR_PLACEHOLDER} is an episode's own folder, so it needs per_episode=True")
         set_fields(
             self,

@@ -53,7 +53,9 @@ class Signature:
         self._declared_names = {*bound_keywords, *(key for key in parameters if not _is_variadic(parameters[key]))}
         """The names that a model cannot give through `**kwargs`."""
         self.description, texts = _read_docstrings(layers, {*parameters, *bound_keywords})
-        offered = [parameter for key, parameter in parameters.items() if key not in bound_keywords][takes_self:]
+        offered = [parameter for key, parameter in parameters.items() if key not in bound_keywords]
+        if takes_self:
+            offered = offered[1:]
         _check_kinds(offered, name, is_method=owner is not None)
         self._positional_names = [each.name for each in offered if each.kind is Parameter.POSITIONAL_ONLY]
 

@@ -16,7 +16,7 @@ from typing import Any, Callable, Iterator, NoReturn
 from rollyard.env.sandbox.guest import files
 from rollyard.env.sandbox.guest.listeners import Listeners
 from rollyard.env.sandbox.guest.messages import receive, send
-from rollyard.env.sandbox.guest.processes import Processes, Stopwatch
+from rollyard.env.sandbox.guest.processes import CommandTimer, Processes
 from rollyard.env.sandbox.guest.script import libc
 from rollyard.env.sandbox.guest.shell import Shell
 from rollyard.env.sandbox.guest.streams import MAX_OUTPUT_BYTES, EventLoop, Input, Output
@@ -76,6 +76,7 @@ class Guest:
         return {"data": base64.b64encode(files.read(path)).decode()}
 
     def do_write(self, path: str, data: str, executable: bool) -> dict[str, Any]:
+        """Write a file. Only the first release's clients, through a broker, set `executable`."""
         files.write(path, base64.b64decode(data), executable)
         return {}
 
@@ -98,7 +99,8 @@ class Guest:
 
     def do_unpack(self, path: str, entries: list[list[Any]], payload: bytes) -> dict[str, Any]:
         is_one_file = bool(entries) and not entries[0][0]
-        os.makedirs(os.path.dirname(path) or "." if is_one_file else path, exist_ok=True)
+        folder = os.path.dirname(path) if is_one_file else path
+        os.makedirs(folder or ".", exist_ok=True)
         files.unpack(path, (files.Entry(*entry) for entry in entries), payload)
         return {}
 
@@ -139,13 +141,13 @@ class Guest:
     def do_execute(self, program: dict[str, Any], cwd: str, stdin: str, timeout: float) -> dict[str, Any]:
         """Run Python code or a command in a child process. Unless processes are kept, then kill all that remain."""
         earlier = self._processes.pids() if self._keeps_processes else set()
-        stopwatch = Stopwatch(self._processes, earlier, None)
+        timer = CommandTimer(self._processes, earlier, None)
         child_input = Input(self._loop)
         stdout = Output(self._loop)
         stderr = Output(self._loop)
         child = self._processes.start(program, cwd, [child_input.read_end, stdout.write_end, stderr.write_end])
         child_input.write(base64.b64decode(stdin), is_last=True)
-        stopped = self._watch(lambda: child.exit_code, [stdout, stderr], stopwatch, timeout)
+        stopped = self._watch(lambda: child.exit_code, [stdout, stderr], timer, timeout)
         child_input.close()
 
         left_running = 0
@@ -162,12 +164,14 @@ class Guest:
         """Run a command in the sandbox's shell. From then on, processes are kept."""
         self._keeps_processes = True
         was_lost = self._drop_ended_shell()
-        shell = self._shell = self._shell or Shell(self._loop, self._processes)
+        if not self._shell:
+            self._shell = Shell(self._loop, self._processes)
+        shell = self._shell
         earlier = self._processes.pids()
-        stopwatch = Stopwatch(self._processes, earlier, shell.process.pid)
+        timer = CommandTimer(self._processes, earlier, shell.process.pid)
         shell.output.is_watched = True
         shell.run(command)
-        stopped = self._watch(shell.exit_code, [shell.output], stopwatch, timeout)
+        stopped = self._watch(shell.exit_code, [shell.output], timer, timeout)
         output = shell.take_output()
         if stopped:
             shell.interrupt(earlier)
@@ -215,7 +219,7 @@ class Guest:
             self._processes.kill_all()
 
     def _watch(
-        self, exit_code: Callable[[], int | None], outputs: list[Output], stopwatch: Stopwatch, timeout: float
+        self, exit_code: Callable[[], int | None], outputs: list[Output], timer: CommandTimer, timeout: float
     ) -> str | None:
         """Run the loop until a command ends. If it must be stopped first, return the limit's name, or `_ABORTED`."""
         self._checked_at = time.monotonic()
@@ -234,7 +238,7 @@ class Guest:
             if self._is_time_to_check(_POLL_SECONDS):
                 if self._processes.exceeds_memory():
                     return "memory"
-                if stopwatch.has_passed(timeout):
+                if timer.has_passed(timeout):
                     return "time"
 
     def _is_time_to_check(self, interval: float) -> bool:

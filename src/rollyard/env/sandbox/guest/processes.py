@@ -73,8 +73,8 @@ class Processes:
         """The processes that a command has started, given those that ran before it. An earlier job's are left out."""
         parents = {}
         for pid in self.pids() - earlier:
-            with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-                parents[pid] = int(file.read().rpartition(b")")[2].split()[1])
+            with suppress(OSError, ValueError):
+                _, parents[pid] = _state_and_parent(pid)
         of_earlier_jobs = earlier - {shell}
         while True:
             found = {pid for pid, parent in parents.items() if parent in of_earlier_jobs} - of_earlier_jobs
@@ -168,7 +168,7 @@ class Processes:
             os._exit(status & 255)
 
 
-class Stopwatch:
+class CommandTimer:
     """Times one command. Waiting for a CPU is not counted, so that a busy machine does not fail correct code."""
 
     def __init__(self, processes: Processes, earlier: set[int], shell: int | None) -> None:
@@ -197,10 +197,18 @@ def _send(pids: Iterable[int], number: int) -> None:
 
 def _is_alive(pid: int) -> bool:
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return not file.read().rpartition(b") ")[2].startswith(b"Z")
-    except OSError:
+        state, _ = _state_and_parent(pid)
+    except (OSError, ValueError):
         return False
+    return state != b"Z"
+
+
+def _state_and_parent(pid: int) -> tuple[bytes, int]:
+    """A process's state, such as Z for a zombie, and its parent's pid."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        _, _, after_name = file.read().rpartition(b")")
+    state, parent = after_name.split()[:2]
+    return state, int(parent)
 
 
 def _cpu_and_queued_seconds(pids: Iterable[int]) -> tuple[float, float]:
