@@ -295,6 +295,25 @@ def test_a_task_function_that_gives_two_tasks_for_one_index_is_named(check, code
     assert finding["level"] == level
 
 
+@pytest.mark.slow
+def test_a_task_function_that_hangs_on_one_index_does_not_hold_up_the_check(check, tmp_path):
+    code = """
+import time
+from pathlib import Path
+from random import Random
+
+def make_task(index):
+    if index == Random(0).sample(range(100), 12)[-1]:  # the last task that the checks sample
+        time.sleep(5)
+        (Path(__file__).parent.parent / "waited").touch()
+    return {"prompt": f"Task {index}."}
+
+options = {"tasks": make_task, "world": None, "rewards": [lambda episode: 0]}
+"""
+    check(code, "--timeouts.environment", 0.5)
+    assert not (tmp_path / "waited").exists()
+
+
 def test_a_task_may_come_from_its_index_and_hold_objects(check):
     task = "{'prompt': str(Random(index).random()), 'checker': object(), 'nan': float('nan'), 'set': {'a', 'b'}}"
     assert check(f"from random import Random\noptions['tasks'] = lambda index: {task}") == {}
@@ -385,6 +404,13 @@ def test_a_server_that_does_not_use_the_seed_is_named_until_tasks_pick_their_que
     assert set(findings) == {name}
     assert cause in findings[name]["message"] + findings[name]["remedy"]
     assert check(with_numbered_tasks(url)) == {}
+
+
+@pytest.mark.slow
+def test_a_task_function_that_raises_beside_a_server_is_a_finding(check, openenv_server):
+    url = openenv_server(lambda reset, _: "A maze.", reward=0, done=True)
+    findings = check(f"World = OpenEnv({url!r})\noptions['tasks'] = lambda index: 1 / 0")
+    assert "the task function raised ZeroDivisionError" in findings["episodes"]["evidence"]
 
 
 @pytest.mark.slow

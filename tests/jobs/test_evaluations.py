@@ -359,6 +359,15 @@ def test_a_task_that_is_made_up_anew_is_rescored_as_it_was_played(serve):
     assert Client().rescore(report.id, env).reward == report.reward
 
 
+def test_a_task_function_that_fails_in_rescoring_is_named(serve):
+    def env(make_task):
+        return Environment(make_task, rewards=[lambda _: 1])
+
+    report = evaluate(env(lambda index: {"prompt": "Task 0."}), base_url=serve(knows([])), num_tasks=1)
+    with pytest.raises(RollyardError, match="the task function raised ZeroDivisionError"):
+        Client().rescore(report.id, env(lambda index: 1 / 0))
+
+
 def test_rescoring_finds_each_task_wherever_it_has_moved(serve):
     def env(tasks):
         return Environment(tasks, rewards=[Reward(lambda episode: episode.task["worth"], name="worth")])

@@ -32,6 +32,7 @@ from rollyard.env.main_rewards import is_at_declared_max, main_reward, main_tota
 from rollyard.env.outcomes import PLATFORM_FAILURES, exceeds_maximum, rule_for
 from rollyard.env.session import LocalTaskSet
 from rollyard.env.tasks import Task
+from rollyard.errors import Unavailable
 from rollyard.records import EpisodeRecord, Finding, InitialObservation, Missing
 from rollyard.rl.rollout.same_world import has_user_failed
 
@@ -160,8 +161,8 @@ class BehaviourChecks:
         rows = []
         for task in self._sampled_tasks:
             try:
-                rows.append(await self._tasks.tasks.get(task, seed=task))
-            except Exception:  # the episodes report a task that cannot be made
+                rows.append(await self._tasks.task(task, seed=task))
+            except Unavailable:  # the episodes report a task that cannot be made
                 rows.append(Task())
         return [[str(value) for name, value in row.items() if _may_be_answer(name, value)] for row in rows]
 

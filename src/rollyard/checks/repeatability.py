@@ -10,7 +10,7 @@ from rollyard.checks.player import AnyTaskSet, Player
 from rollyard.checks.scripted_policies import TOOL_EXPLORER
 from rollyard.env.environment import WORLD_REWARD, Environment
 from rollyard.env.session import LocalTaskSet
-from rollyard.env.tasks import Tasks
+from rollyard.env.tasks import Task, Tasks
 from rollyard.errors import RollyardError
 from rollyard.protocols.openenv.frames import decode_response, frame
 from rollyard.records import EpisodeRecord, Finding, Missing
@@ -23,6 +23,8 @@ Reimport = Callable[[], Awaitable[Environment | None]]
 
 _REPEATED_TASKS = 3
 """How many tasks are replayed."""
+_SERVER_SEEDS = 8
+"""With how many seeds an OpenEnv server is reset, to see whether its question changes."""
 _SERVER_KEYWORDS = 'in each task\'s "reset" field (for a URL, in args)'
 
 
@@ -198,8 +200,8 @@ async def check_server_questions(player: Player) -> list[Finding]:
         return []
     pool = ConnectionPool(tasks.environment.openenv, tasks.settings.timeouts.environment)
 
-    async def observations(seed: int, task: int, resets: int) -> list[str]:
-        reset = frame("reset", {"seed": seed, **((await tasks.tasks.get(task)).get("reset") or {})})
+    async def observations(seed: int, task: Task, resets: int) -> list[str]:
+        reset = frame("reset", {"seed": seed, **(task.get("reset") or {})})
         connection = pool.new_connection()
         try:
             answers = [decode_response(await connection.connect_and_send(reset)) for _ in range(resets)]
@@ -207,18 +209,19 @@ async def check_server_questions(player: Player) -> list[Finding]:
             await connection.close()
         return [_without_metadata(answer.get("observation")) for answer in answers]
 
-    sampled = (player.sampled_tasks * 8)[:8]
+    indices = (player.sampled_tasks * _SERVER_SEEDS)[:_SERVER_SEEDS]
     try:
+        sampled = [await tasks.task(index, seed=0) for index in indices]
         first, second = await observations(0, sampled[0], resets=2)
         for seed, task in enumerate(sampled[1:], start=1):
             if await observations(seed, task, resets=1) != [first]:
                 return []
-    except (RollyardError, TypeError):  # the episodes report a reset that fails
+    except (RollyardError, TypeError):  # the episodes report a task or a reset that fails
         return []
 
     acting = [episode for _, episode in player.played if any(not call.error for call in episode.calls)]
     takes_one_action = bool(acting) and all(len(episode.turns) == 1 for episode in acting if episode.turns)
-    prompts = {_comparable((await tasks.tasks.get(task)).get("prompt")) for task in sampled}
+    prompts = {_comparable(task.get("prompt")) for task in sampled}
     if first != second:
         cause = "it takes its next question from the connection, and each episode has a new one"
     elif takes_one_action and len(prompts) == 1 and any(episode.outcome == "completed" for episode in acting):

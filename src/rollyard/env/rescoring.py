@@ -66,7 +66,7 @@ class Rescorer:
         played = [episode for episode in group if _was_played_to_the_end(episode)]
         if not played:
             return Group(self._finished(episode, episode.outcome, episode.grades, episode.error) for episode in group)
-        task = await self.tasks.find(played[0])
+        task = await self.tasks.find(played[0], self.timeout)
         rescored = [await self._with_own_rewards(episode, task) for episode in group]
         return Group(await self._with_group_rewards(rescored, task))
 

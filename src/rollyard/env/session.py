@@ -109,8 +109,7 @@ class LocalTaskSet:
 
     async def task(self, index: int, seed: int) -> Task:
         """A copy of the task that the group with this seed plays. Raises `Unavailable` if it cannot be made."""
-        timeout = self.settings.timeouts.environment
-        return await guarded("the task function", timeout, partial(self.tasks.get, index, seed))
+        return await self.tasks.get_within(self.settings.timeouts.environment, index, seed)
 
 
 class LocalSession:

@@ -41,10 +41,13 @@ class TaskFinder:
             if row.get("prompt"):
                 self._by_prompt[_as_key(row["prompt"])].append(task)
 
-    async def find(self, episode: EpisodeRecord) -> Task:
-        """Raises `InputError` if the task is gone, and not all its fields were stored."""
+    async def find(self, episode: EpisodeRecord, timeout: float) -> Task:
+        """The task that the episode played. `timeout` is for the task function, whose failure raises `Unavailable`.
+
+        Raises `InputError` if the task is gone, and not all its fields were stored.
+        """
         if self._tasks.size is None or episode.task < self._tasks.size:
-            same_index = await self._tasks.get(episode.task, episode.seed)
+            same_index = await self._tasks.get_within(timeout, episode.task, episode.seed)
             if _was_shown(same_index, episode) if episode.row is None else row_of(same_index) == episode.row:
                 return same_index
         if episode.row is not None:

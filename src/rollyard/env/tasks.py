@@ -15,7 +15,7 @@ import anyio
 
 from rollyard.base.concurrency import WorkerThread
 from rollyard.base.rows import read_rows
-from rollyard.env.boundary.calls import call
+from rollyard.env.boundary.calls import call, guarded
 from rollyard.env.messages import checked_messages
 from rollyard.errors import InputError
 from rollyard.records import MAX_CONCURRENT_EPISODES, Message
@@ -102,6 +102,10 @@ class Tasks:
             if shared.task is None:
                 shared.task = await self.generate(index)
         return self._checked_copy(index, shared.task)
+
+    async def get_within(self, timeout: float, index: int, seed: int) -> Task:
+        """Like `get`, but raises `Unavailable` if the task function fails, or takes over `timeout` seconds."""
+        return await guarded("the task function", timeout, partial(self.get, index, seed))
 
     async def generate(self, index: int) -> Task:
         """Ask the source for a task, without sharing the result."""
