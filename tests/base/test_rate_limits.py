@@ -38,9 +38,9 @@ def connect(monkeypatch):
     """Makes a function that posts to a stand-in server, given a function from a request to its response."""
     http_client = httpx.AsyncClient
 
-    def connect(respond):
+    def connect(respond, timeout=1):
         monkeypatch.setattr(httpx, "AsyncClient", partial(http_client, transport=httpx.MockTransport(respond)))
-        client = JsonClient("http://127.0.0.1/v1", token=None, timeout=1, max_concurrency=8)
+        client = JsonClient("http://127.0.0.1/v1", token=None, timeout=timeout, max_concurrency=8)
         return partial(client.post, body={}, read=read_chat_completion)
 
     return connect
@@ -149,3 +149,14 @@ async def test_retries_leave_the_callers_random_numbers_alone(connect, waits, st
     state = random.getstate()
     await connect(refusing_while(lambda: len(waits) < 3, status))("")
     assert random.getstate() == state
+
+
+async def test_a_server_that_sends_only_whitespace_times_out(connect, waits):
+    async def whitespace():
+        while True:
+            yield b"\n"
+            await anyio.sleep(0.005)
+
+    post = connect(lambda request: httpx.Response(200, content=whitespace()), timeout=0.02)
+    with anyio.fail_after(5), pytest.raises(Unavailable, match="no answer"):
+        await post("chat/completions")

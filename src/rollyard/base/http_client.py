@@ -75,9 +75,12 @@ class JsonClient:
 
     def __init__(self, url: str, *, token: str | None, timeout: float, max_concurrency: int) -> None:
         self._url = checked_url(url)
+        connect_seconds = min(_MAX_CONNECT_SECONDS, timeout)
+        self._max_request_seconds = connect_seconds + timeout
+        """httpx times each read alone, and some servers send whitespace for as long as they keep a request waiting."""
         self._http = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {token.strip()}"} if token else {},
-            timeout=httpx.Timeout(timeout, connect=min(_MAX_CONNECT_SECONDS, timeout)),
+            timeout=httpx.Timeout(timeout, connect=connect_seconds),
             limits=httpx.Limits(max_connections=None),
         )
         self._slots = anyio.Semaphore(max_concurrency)
@@ -115,10 +118,11 @@ class JsonClient:
         try:
             # httpx's own encoding fails on a lone surrogate, which a model's text may hold.
             content = None if body is None else json.dumps(body)
-            response = await self._http.request(
-                method, url, content=content, headers={"Content-Type": "application/json"}
-            )
-        except httpx.RequestError as error:
+            with anyio.fail_after(self._max_request_seconds):
+                response = await self._http.request(
+                    method, url, content=content, headers={"Content-Type": "application/json"}
+                )
+        except (httpx.RequestError, TimeoutError) as error:
             raise TransientError(f"no answer from {safe_url} ({one_line(error)})") from None
         self.has_answered = True
         excerpt = " ".join(response.text[:400].split())
