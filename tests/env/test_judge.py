@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 import pytest
+from chat_servers import Recorder, text_of
 from scripted import EnvHarness, Script, play
 
 from rollyard import Environment, Reward, judge
@@ -93,3 +94,11 @@ async def test_a_judge_that_did_not_finish_is_asked_again(serve, finish_reason):
     answers = iter([completion(finish_reason), completion("stop", [{"type": "text", "text": '{"score": 0.5}'}])])
     episode = await play(judged_env(serve(lambda request: next(answers))), "a")
     assert episode.reward == 0.5
+
+
+async def test_the_judge_sees_the_prompt_once_however_its_column_is_spelled(serve):
+    server = Recorder(lambda request: '{"score": 1}')
+    kind = judge("Is it kind?", model="big", base_url=serve(server))
+    await play(Environment([{"Prompt": "Greet Ada."}], rewards=[kind]), "Hello.")
+    [request] = server.requests
+    assert text_of(request).count("Greet Ada.") == 1

@@ -31,7 +31,7 @@ from rollyard.checks.turn_limit import check_turn_limit
 from rollyard.env.main_rewards import is_at_declared_max, main_reward, main_total
 from rollyard.env.outcomes import PLATFORM_FAILURES, exceeds_maximum, rule_for
 from rollyard.env.session import LocalTaskSet
-from rollyard.env.tasks import Task
+from rollyard.env.tasks import Task, is_prompt_field
 from rollyard.errors import Unavailable
 from rollyard.records import EpisodeRecord, Finding, InitialObservation, Missing
 from rollyard.rl.rollout.same_world import has_user_failed
@@ -330,6 +330,6 @@ class BehaviourChecks:
 
 def _may_be_answer(field_name: object, value: object) -> bool:
     """Whether a task's field is a short string or a number, and not the prompt."""
-    if str(field_name).strip().casefold() == "prompt":
+    if is_prompt_field(field_name):
         return False
     return isinstance(value, str | int | float) and len(str(value)) <= _MAX_ANSWER_CHARS

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollyard.base.textfiles import last_json_object
 from rollyard.env.model_client import ModelClient, escape_special_tokens
+from rollyard.env.tasks import is_prompt_field
 from rollyard.errors import InputError, RollyardError, Unavailable
 from rollyard.records import Episode, Message, Score
 
@@ -100,7 +101,7 @@ def no_score_error(finish: str, text: str, *, top: int) -> RollyardError:
 
 def task_fields(episode: Episode) -> dict[str, Any]:
     """The task as a judge sees it. Its prompt is left out, since the conversation has it."""
-    return {key: value for key, value in episode.task.items() if key != "prompt"}
+    return {name: value for name, value in episode.task.items() if not is_prompt_field(name)}
 
 
 def conversation(episode: Episode) -> list[dict[str, Any]]:

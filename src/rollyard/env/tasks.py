@@ -31,7 +31,7 @@ class Task(dict[str, Any]):
     """One task: a row of the author's data. Spreadsheets capitalise their headers, so "answer" also finds "Answer"."""
 
     def __missing__(self, key: str) -> Any:
-        matches = [value for name, value in self.items() if str(name).strip().casefold() == str(key).casefold()]
+        matches = [value for name, value in self.items() if _normalised(name) == str(key).casefold()]
         if len(matches) != 1:
             raise KeyError(key)
         return matches[0]
@@ -41,6 +41,15 @@ class Task(dict[str, Any]):
             return self[key]
         except KeyError:
             return default
+
+
+def is_prompt_field(name: object) -> bool:
+    """Whether `task["prompt"]` finds a field of this name."""
+    return _normalised(name) == "prompt"
+
+
+def _normalised(field_name: object) -> str:
+    return str(field_name).strip().casefold()
 
 
 @dataclass
@@ -139,7 +148,7 @@ class Tasks:
             raise InputError(f'{where}: a task must be an object, such as {{"prompt": "..."}}, not {row!r:.60}')
         task = Task(row)
         if not prompt_messages(task, where) and self._needs_prompt:
-            if "prompt" in {str(name).strip().casefold() for name in task}:
+            if any(map(is_prompt_field, task)):
                 raise InputError(f'{where}: "prompt" is empty')
             found = ", ".join(f'"{name}"' for name in task) or "no fields"
             raise InputError(f'{where}: no "prompt" field (found {found:.200})')
