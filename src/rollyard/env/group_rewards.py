@@ -48,7 +48,19 @@ def _closed(what: str) -> RollyardError:
     )
 
 
-async def compute_group_reward(
+async def compute_group_rewards(
+    rewards: Sequence[Reward], task: Task, seed: int, snapshots: Sequence[EpisodeSnapshot], timeout: float
+) -> list[dict[str, RewardValue]]:
+    """Run each group reward in turn, and return each episode's values by name. Each has `timeout` seconds."""
+    values_by_episode: list[dict[str, RewardValue]] = [{} for _ in snapshots]
+    for reward in rewards:
+        values = await _compute_group_reward(reward, task, seed, snapshots, timeout)
+        for episode_values, value in zip(values_by_episode, values, strict=True):
+            episode_values[reward.name] = value
+    return values_by_episode
+
+
+async def _compute_group_reward(
     reward: Reward, task: Task, seed: int, snapshots: Sequence[EpisodeSnapshot], timeout: float
 ) -> list[RewardValue]:
     """Run one group reward, and return its value for each episode.

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from rollyard.config import RewardRules
 from rollyard.env.boundary.calls import AuthorError
 from rollyard.env.environment import WORLD_REWARD, Environment
-from rollyard.env.group_rewards import compute_group_reward
+from rollyard.env.group_rewards import compute_group_rewards
 from rollyard.env.outcomes import final_reward, rule_for
-from rollyard.env.rewards import Reward, compute_reward, failure_value, timeout_value
+from rollyard.env.rewards import Reward, compute_reward, failure_value, numbers_of
 from rollyard.env.session import token_count
 from rollyard.env.task_rows import NOT_STORED, TaskFinder, row_of
 from rollyard.env.tasks import Task
@@ -20,7 +20,10 @@ from rollyard.records import EpisodeRecord, EpisodeSnapshot, Group, Message, Out
 
 
 class _TranscriptEpisode:
-    """The `Episode` that a reward is given. It notes any use of what is gone, which the reward may well catch."""
+    """A stored episode as the `Episode` that a reward is given.
+
+    Using a part that was not stored raises an error. Since the reward may catch that, the part is also recorded.
+    """
 
     def __init__(self, task: Task, seed: int, snapshot: EpisodeSnapshot, *, has_world: bool) -> None:
         self.task = task
@@ -29,25 +32,26 @@ class _TranscriptEpisode:
         self.calls = snapshot.calls
         self.sampled_tokens_by_turn = snapshot.sampled_tokens_by_turn
         self.sampled_tokens = sum(snapshot.sampled_tokens_by_turn)
-        self.missed: str | None = None
+        self.unstored_part: str | None = None
+        """The part that a reward has tried to use, if any."""
         self._rng = Random(seed)
         self._has_world = has_world
 
     @property
     def world(self) -> Any:
-        return self._miss("world") if self._has_world else None
+        return self._refuse("world") if self._has_world else None
 
     @property
     def sandbox(self) -> NoReturn:
-        self._miss("sandbox")
+        self._refuse("sandbox")
 
     @property
     def rng(self) -> Random:
-        return self._miss("rng, from which the world has drawn") if self._has_world else self._rng
+        return self._refuse("rng, from which the world has drawn") if self._has_world else self._rng
 
-    def _miss(self, what: str) -> NoReturn:
-        self.missed = what
-        raise RollyardError(f"a stored episode has no {what}")
+    def _refuse(self, part: str) -> NoReturn:
+        self.unstored_part = part
+        raise RollyardError(f"a stored episode has no {part}")
 
 
 @dataclass(frozen=True)
@@ -87,11 +91,11 @@ class Rescorer:
             try:
                 grades[reward.name] = await self._value(reward, episode, view)
             except Unavailable as error:
-                if rule_for(outcome, self.rules) == "score" and not view.missed:
+                if self._is_scored(outcome) and not view.unstored_part:
                     return self._finished(episode, "environment_failure", episode.grades, str(error))
-            if view.missed:
-                needs[reward.name] = view.missed
-                view.missed = None
+            if view.unstored_part:
+                needs[reward.name] = view.unstored_part
+                view.unstored_part = None
         if needs:
             raise _needs_more_than_transcript(needs)
         if WORLD_REWARD in episode.grades:
@@ -103,8 +107,6 @@ class Rescorer:
             return _stored_value(reward, episode)
         try:
             return await compute_reward(reward, view, None, self.timeout)
-        except TimeoutError:
-            return timeout_value(reward, self.timeout)
         except AuthorError as error:
             if isinstance(error.raised, Unavailable):
                 raise Unavailable(message_of(error.raised)) from None
@@ -112,22 +114,27 @@ class Rescorer:
 
     async def _with_group_rewards(self, episodes: Sequence[EpisodeRecord], task: Task) -> list[EpisodeRecord]:
         """Add the group rewards to the episodes that take part: those that were scored by their own rewards."""
-        members = [episode for episode in episodes if rule_for(episode.outcome, self.rules) == "score"]
+        members = [episode for episode in episodes if self._is_scored(episode.outcome)]
         if not (members and self.environment.group_rewards):
             return list(episodes)
+        scored = iter(await self._score_group(members, task))
+        return [next(scored) if self._is_scored(episode.outcome) else episode for episode in episodes]
+
+    async def _score_group(self, members: Sequence[EpisodeRecord], task: Task) -> list[EpisodeRecord]:
+        rewards = self.environment.group_rewards
         snapshots = [self._snapshot(episode) for episode in members]
-        grades = [dict(episode.grades) for episode in members]
         try:
-            for reward in self.environment.group_rewards:
-                values = await compute_group_reward(reward, task, members[0].seed, snapshots, self.timeout)
-                for episode_grades, value in zip(grades, values, strict=True):
-                    episode_grades[reward.name] = value
-            scored = [self._finished(each, each.outcome, new) for each, new in zip(members, grades, strict=True)]
+            values = await compute_group_rewards(rewards, task, members[0].seed, snapshots, self.timeout)
         except Unavailable as error:
             cause = f"the group could not be scored: {error}"
-            scored = [self._finished(each, "environment_failure", each.grades, cause) for each in members]
-        by_identity = {id(member): episode for member, episode in zip(members, scored, strict=True)}
-        return [by_identity.get(id(episode), episode) for episode in episodes]
+            return [self._finished(episode, "environment_failure", episode.grades, cause) for episode in members]
+        return [
+            self._finished(episode, episode.outcome, episode.grades | group_values)
+            for episode, group_values in zip(members, values, strict=True)
+        ]
+
+    def _is_scored(self, outcome: Outcome) -> bool:
+        return rule_for(outcome, self.rules) == "score"
 
     def _snapshot(self, episode: EpisodeRecord) -> EpisodeSnapshot:
         """A stored episode as rewards see one: without the environment's examples."""
@@ -135,9 +142,8 @@ class Rescorer:
         reply = episode.reply
         if reply is None:
             reply = episode.turns[-1].message["content"] if episode.turns else ""
-        numbers = {name: grade.value for name, grade in episode.grades.items() if isinstance(grade.value, float)}
         lengths = [token_count(turn.message, turn.usage) for turn in episode.turns]
-        return EpisodeSnapshot(messages, reply, episode.calls, lengths, numbers)
+        return EpisodeSnapshot(messages, reply, episode.calls, lengths, numbers_of(episode.grades))
 
     def _finished(
         self, episode: EpisodeRecord, outcome: Outcome, grades: dict[str, RewardValue], error: str | None = None

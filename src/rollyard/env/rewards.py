@@ -1,7 +1,7 @@
 """Reward functions, and running one."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -61,16 +61,21 @@ def checked_episode_function(function: Any, kind: str, argument: str = "the epis
 
 
 async def compute_reward(reward: Reward, episode: Episode, thread: WorkerThread | None, timeout: float) -> RewardValue:
-    """Run one reward function. Raises `AuthorError` if it raises, and `TimeoutError` if it does not return in time."""
+    """Run one reward function. Its value is `Missing` if it times out. Raises `AuthorError` if it raises."""
     with Deadline(timeout):
         return await call(reward.function, episode, read=partial(read_reward_value, reward), thread=thread)
-    raise TimeoutError
+    return timeout_value(reward, timeout)
 
 
 def read_reward_value(reward: Reward, returned: Any) -> RewardValue:
     """What a reward function gave for one episode, which is a `Score` or only its number."""
     score = returned if isinstance(returned, Score) else Score(returned)
     return RewardValue(as_reward(score.value), reward.weight, clean_text(str(score.why)), reward.max)
+
+
+def numbers_of(reward_values: Mapping[str, RewardValue]) -> dict[str, float]:
+    """The value of each reward function that did not fail, by name."""
+    return {name: reward.value for name, reward in reward_values.items() if isinstance(reward.value, float)}
 
 
 def failure_value(reward: Reward, error: Exception) -> RewardValue:

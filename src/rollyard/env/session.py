@@ -26,9 +26,9 @@ from rollyard.env.boundary.calls import (
     unavailable_on_error,
 )
 from rollyard.env.environment import WORLD_REWARD, Environment
-from rollyard.env.group_rewards import compute_group_reward
+from rollyard.env.group_rewards import compute_group_rewards
 from rollyard.env.outcomes import as_reward, rule_for
-from rollyard.env.rewards import Reward, compute_reward, failure_value, timeout_value
+from rollyard.env.rewards import Reward, compute_reward, failure_value, numbers_of
 from rollyard.env.sandbox.routing import BROKER
 from rollyard.env.sandbox.sandbox import Sandbox
 from rollyard.env.steps import read_constraint, read_reset, read_step
@@ -100,12 +100,7 @@ class LocalTaskSet:
         BROKER.set(self.toolbox.broker)  # for any sandbox that a group reward makes
         timeout = self.settings.timeouts.environment
         row = await self.task(task, seed)
-        values_by_episode: list[dict[str, RewardValue]] = [{} for _ in episodes]
-        for reward in self.environment.group_rewards:
-            values = await compute_group_reward(reward, row, seed, episodes, timeout)
-            for episode_values, value in zip(values_by_episode, values, strict=True):
-                episode_values[reward.name] = value
-        return values_by_episode
+        return await compute_group_rewards(self.environment.group_rewards, row, seed, episodes, timeout)
 
     async def task(self, index: int, seed: int) -> Task:
         """A copy of the task that the group with this seed plays. Raises `Unavailable` if it cannot be made."""
@@ -235,8 +230,7 @@ class LocalSession:
         )
         if not snapshot or failed or not self._is_scored(outcome):
             return result
-        numbers = {name: reward.value for name, reward in reward_values.items() if isinstance(reward.value, float)}
-        return replace(result, snapshot=replace(snapshot, rewards=numbers))
+        return replace(result, snapshot=replace(snapshot, rewards=numbers_of(reward_values)))
 
     async def close(self) -> None:
         try:
@@ -328,8 +322,6 @@ class LocalSession:
         """
         try:
             return await compute_reward(reward, self._episode, self._worker, self._timeout), None
-        except TimeoutError:
-            return timeout_value(reward, self._timeout), None
         except (AuthorError, Unavailable) as error:
             raised = raised_by(error)
             # With an outcome that is not scored the value is only logged, so its failure must not cancel the penalty.
