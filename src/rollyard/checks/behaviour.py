@@ -9,6 +9,7 @@ from functools import partial
 
 from rollyard.base.concurrency import gather
 from rollyard.checks.group_rewards import check_group_rewards
+from rollyard.checks.maxima import check_maxima
 from rollyard.checks.moves import MovesPolicy
 from rollyard.checks.player import SAMPLED_TASKS, Player, ended_at_reset
 from rollyard.checks.repeatability import (
@@ -29,7 +30,7 @@ from rollyard.checks.shortcuts import NO_MOVE, check_not_playing, check_overrunn
 from rollyard.checks.solutions import check_solutions
 from rollyard.checks.turn_limit import check_turn_limit
 from rollyard.env.main_rewards import is_at_declared_max, main_reward, main_total
-from rollyard.env.outcomes import PLATFORM_FAILURES, exceeds_maximum, rule_for
+from rollyard.env.outcomes import PLATFORM_FAILURES, rule_for
 from rollyard.env.session import LocalTaskSet
 from rollyard.env.tasks import Task, is_prompt_field
 from rollyard.errors import Unavailable
@@ -86,7 +87,7 @@ class BehaviourChecks:
         findings += self._check_failures()
         findings += self._check_user()
         findings += self._check_tools()
-        findings += self._check_reward_maxima()
+        findings += check_maxima((policy.name, episode.grades) for policy, episode in self._played)
         findings += self._check_reward_overrides()
         return findings
 
@@ -283,21 +284,6 @@ class BehaviourChecks:
             if all(error.startswith(_BUG_ERROR_PREFIXES) for error in errors):
                 evidence = errors[0].removeprefix("Error: ")
                 yield Finding("tools", "warning", f'tool "{name}" seems to have a bug', evidence, "Correct the tool")
-
-    def _check_reward_maxima(self) -> Iterator[Finding]:
-        """Report each reward that returned more than its declared `max`."""
-        evidence_by_reward = {}
-        for policy, episode in self._played:
-            for name, reward in episode.grades.items():
-                if (
-                    reward.max is not None
-                    and isinstance(reward.value, float)
-                    and exceeds_maximum(reward.value, reward.max)
-                ):
-                    evidence_by_reward[name] = f"{policy.name} earned {reward.value:g}, and max is {reward.max:g}"
-        for name, evidence in evidence_by_reward.items():
-            message = f'reward "{name}" goes above its max'
-            yield Finding("rewards", "warning", message, evidence, "Correct the reward, or its max")
 
     def _check_reward_overrides(self) -> Iterator[Finding]:
         """Report each outcome whose fixed reward under `[rewards]` is above that of the worst scored episode."""

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from rollyard.env.outcomes import exceeds_maximum
 from rollyard.records import Run
-from rollyard.store.episodes import Episodes
+from rollyard.store.episodes import Episodes, is_evaluation
 
 Row = Mapping[str, Any]
 """One step's metrics, or one episode, as stored."""
@@ -360,7 +360,7 @@ class _RLDiagnoser:
         """The first of a step's episodes, without those of its evaluation. Each step is read once."""
         number = step["step"]
         if number not in self._episodes_by_step:
-            episodes = takewhile(lambda episode: episode["id"].startswith("step"), self._episodes.read(step=number))
+            episodes = takewhile(lambda episode: not is_evaluation(episode["id"]), self._episodes.read(step=number))
             self._episodes_by_step[number] = list(islice(episodes, _MAX_SCANNED_PER_STEP))
         return self._episodes_by_step[number]
 

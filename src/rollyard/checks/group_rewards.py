@@ -6,10 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from rollyard.base.concurrency import gather
+from rollyard.checks.maxima import check_maxima
 from rollyard.checks.player import Player
 from rollyard.checks.scripted_policies import lazy_policies
 from rollyard.env.environment import WORLD_REWARD
-from rollyard.env.outcomes import exceeds_maximum
 from rollyard.records import EpisodeRecord, Finding, Missing, RewardValue
 
 _MIN_GROUP_SIZE = 2
@@ -48,14 +48,15 @@ async def check_group_rewards(player: Player, task: int) -> list[Finding]:
     trials = await gather(partial(trial, *case) for case in cases)
 
     scored = [episode for each in trials for episode in each.episodes]
-    values = [item for episode in scored for item in _group_values(episode, ordinary).items()]
+    values_by_episode = [_group_values(episode, ordinary) for episode in scored]
     own_weight = max((reward.weight for reward in ordinary.grades.values()), default=0)
-    group_weight = max((reward.weight for _, reward in values), default=0)
+    group_weight = max((reward.weight for values in values_by_episode for reward in values.values()), default=0)
     player.has_main_group_reward = group_weight > 0 and group_weight >= own_weight
 
     if failures := list(_check_failures(trials)):
         return failures
-    return [*_check_maxima(values), *await _check_repeatability(player, mixed[0])]
+    findings = list(check_maxima(("an episode", values) for values in values_by_episode))
+    return findings + await _check_repeatability(player, mixed[0])
 
 
 def _distinct(episodes: Sequence[EpisodeRecord]) -> list[EpisodeRecord]:
@@ -80,17 +81,6 @@ def _check_failures(trials: Sequence[_Trial]) -> Iterator[Finding]:
         failures = {"every group": (error, "Correct that first")}
     for description, (error, remedy) in failures.items():
         yield Finding("group_rewards", "error", f"a group reward fails on {description}", error, remedy)
-
-
-def _check_maxima(values: Sequence[tuple[str, RewardValue]]) -> Iterator[Finding]:
-    """Report each group reward that gave more than its declared `max`."""
-    evidence_by_name = {}
-    for name, reward in values:
-        if reward.max is not None and isinstance(reward.value, float) and exceeds_maximum(reward.value, reward.max):
-            evidence_by_name[name] = f"it gave {reward.value:g}, and max is {reward.max:g}"
-    for name, evidence in evidence_by_name.items():
-        message = f'reward "{name}" goes above its max'
-        yield Finding("rewards", "warning", message, evidence, "Correct the reward, or its max")
 
 
 async def _check_repeatability(player: Player, group: Sequence[EpisodeRecord]) -> list[Finding]:

@@ -127,8 +127,7 @@ def world_reward(episode: EpisodeRecord) -> float:
 
 def responses(episode: EpisodeRecord) -> list[str]:
     """The texts with which the environment answered the policy's replies."""
-    first_reply = episode.turns[0].message if episode.turns else None
-    start = next((index for index, message in enumerate(episode.messages) if message is first_reply), None)
-    if start is None:
+    if not episode.turns:
         return []
-    return [message.get("content") or "" for message in episode.messages[start:] if message["role"] != "assistant"]
+    from_first_reply = episode.messages[episode.turns[0].position :]
+    return [message.get("content") or "" for message in from_first_reply if message["role"] != "assistant"]

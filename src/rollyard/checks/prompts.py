@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rollyard.base.prefixes import common_prefix_length
 from rollyard.chat.conversation import Conversation
 from rollyard.chat.encoding import MARK
 from rollyard.chat.template import Template
@@ -99,7 +100,7 @@ def _check_second_turn(template: Template, request: PolicyRequest) -> Iterator[F
     rendered = template.render(second_request.messages, request.tools).replace(MARK, "")
     expected = encoder.decode(encoder.encode(rendered))
     if actual != expected:
-        start = max(0, _first_mismatch(actual, expected) - _EXCERPT_CHARS_BEFORE_MISMATCH)
+        start = max(0, common_prefix_length(actual, expected) - _EXCERPT_CHARS_BEFORE_MISMATCH)
         end = start + _EXCERPT_CHARS
         evidence = f"joined: {actual[start:end]!r}; the template: {expected[start:end]!r}"
         remedy = "Correct the template, or train on single turns only"
@@ -108,14 +109,6 @@ def _check_second_turn(template: Template, request: PolicyRequest) -> Iterator[F
         message = "the chat template rewrites earlier turns, so each turn's context is computed again"
         evidence = f"after a reply: {expected[-200:]!r}"
         yield Finding("joins", "warning", message, evidence, "Nothing is wrong, but it is slower")
-
-
-def _first_mismatch(actual: str, expected: str) -> int:
-    """The first position where the texts differ, or the length of `actual` if one is a prefix of the other."""
-    for position, (actual_char, expected_char) in enumerate(zip(actual, expected, strict=False)):
-        if actual_char != expected_char:
-            return position
-    return len(actual)
 
 
 def _check_stop_tokens(template: Template) -> Iterator[Finding]:

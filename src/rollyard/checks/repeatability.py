@@ -23,6 +23,7 @@ Reimport = Callable[[], Awaitable[Environment | None]]
 
 _REPEATED_TASKS = 3
 """How many tasks are replayed."""
+_ISOLATION_REMEDY = "Keep state in the world's instance, and not in a global, a class attribute or a shared file"
 _SERVER_SEEDS = 8
 """With how many seeds an OpenEnv server is reset, to see whether its question changes."""
 _SERVER_KEYWORDS = 'in each task\'s "reset" field (for a URL, in args)'
@@ -78,8 +79,7 @@ async def check_repeatability(player: Player, reopen: Reopen) -> list[Finding]:
     in_new_copy = await play_in_sequence(await reopen())
     is_comparable = all(user_divergence(*pair) is None for pair in zip(baseline, in_new_copy, strict=True))
     if is_comparable and not _differences(baseline, in_new_copy):
-        remedy = "Keep state in the world's instance, and not in a global, a class attribute or a shared file"
-        return [Finding("isolation", "error", "state leaks from one episode into another", evidence, remedy)]
+        return [Finding("isolation", "error", "state leaks from one episode into another", evidence, _ISOLATION_REMEDY)]
 
     message = "the same seed gives different episodes"
     remedy = (
@@ -87,7 +87,7 @@ async def check_repeatability(player: Player, reopen: Reopen) -> list[Finding]:
         "a group's episodes are compared"
     )
     if not is_comparable:  # the new copy's user has answered otherwise, so leaked state has not been ruled out
-        remedy += ". Keep state in the world's instance, and not in a global, a class attribute or a shared file"
+        remedy += f". {_ISOLATION_REMEDY}"
     if difference.reward_name:  # a noisy reward, such as a judge's, can still be trained on
         return [Finding("determinism", "warning", message, evidence, remedy)]
     return [Finding("determinism", "error", message, evidence, remedy)]
