@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
-from rollyard.base.json_schemas import JsonSchema
+from rollyard.base.json_schemas import Bounds, JsonSchema, allowed_values, keyword, number_keyword, required_names
 
 T = TypeVar("T")
 
@@ -53,10 +53,10 @@ class _Values:
 
     def objects(self, schema: dict[str, Any], given: dict[str, Any], depth: int) -> list[dict[str, Any]]:
         """An object with each property's `given` or first value, and then copies of it that differ in one property."""
-        properties = _keyword(schema, "properties", dict) or {}
+        properties = keyword(schema, "properties", dict)
         values = {name: self.of(value_schema, depth + 1) for name, value_schema in properties.items()}
         plain = {name: options[0] for name, options in values.items() if options} | given
-        if any(str(name) not in plain for name in _keyword(schema, "required", list) or []):
+        if any(name not in plain for name in required_names(schema)):
             return []
         variants = [
             [plain | {name: value} for value in options if value != plain[name]] for name, options in values.items()
@@ -64,9 +64,7 @@ class _Values:
         return [plain, *interleave(variants)]
 
     def _of_alternative(self, schema: dict[str, Any], depth: int) -> list[Any]:
-        if "const" in schema:
-            return [schema["const"]]
-        if members := _keyword(schema, "enum", list):
+        if members := allowed_values(schema):
             return members
         match schema.get("type"):
             case "object":
@@ -83,14 +81,14 @@ class _Values:
 
     def _arrays(self, schema: dict[str, Any], depth: int) -> list[list[Any]]:
         """The empty array if it is allowed, and a short one for each value of an item."""
-        shortest = int(min(_number(schema, "minItems", 0), _MAX_VALUES))
+        shortest = int(min(number_keyword(schema, "minItems", 0), _MAX_VALUES))
         arrays = [[item] * max(shortest, 1) for item in self.of(schema.get("items"), depth + 1)]
         return arrays if shortest else [[], *arrays]
 
     def _strings(self, schema: dict[str, Any]) -> list[str]:
-        shortest = _number(schema, "minLength", 0)
-        longest = _number(schema, "maxLength", math.inf)
-        suggested = [schema.get("default"), *(_keyword(schema, "examples", list) or [])]
+        shortest = number_keyword(schema, "minLength", 0)
+        longest = number_keyword(schema, "maxLength", math.inf)
+        suggested = [schema.get("default"), *keyword(schema, "examples", list)]
         candidates = ["1", *suggested, *self.words, ""]
         fitting = [text for text in candidates if isinstance(text, str) and shortest <= len(text) <= longest]
         return list(dict.fromkeys(fitting))
@@ -98,11 +96,9 @@ class _Values:
 
 def _numbers(schema: dict[str, Any], *, is_integer: bool) -> list[float]:
     """Numbers within a schema's bounds: 1 if it fits, the bounds themselves, and other small numbers."""
-    low = _number(schema, "minimum", -math.inf)
-    high = _number(schema, "maximum", math.inf)
-    above = _number(schema, "exclusiveMinimum", -math.inf)
-    below = _number(schema, "exclusiveMaximum", math.inf)
-    step = _number(schema, "multipleOf", 0)
+    bounds = Bounds.of(schema)
+    low, high, above, below = bounds
+    step = number_keyword(schema, "multipleOf", 0)
 
     def candidates() -> Iterator[float]:
         yield 1
@@ -116,16 +112,5 @@ def _numbers(schema: dict[str, Any], *, is_integer: bool) -> list[float]:
             yield from (math.ceil(edge / step) * step for edge in [1, *edges])
 
     numbers = [int(number) if is_integer else number for number in candidates()]
-    within = [number for number in numbers if low <= number <= high and above < number < below]
+    within = filter(bounds.allow, numbers)
     return list(dict.fromkeys(number for number in within if not step or number % step == 0))
-
-
-def _keyword(schema: dict[str, Any], name: str, kind: type[T]) -> T | None:
-    """A keyword's value, if it is of this type. An invalid schema is another check's to report."""
-    value = schema.get(name)
-    return value if isinstance(value, kind) else None
-
-
-def _number(schema: dict[str, Any], name: str, default: float) -> float:
-    value = schema.get(name)
-    return value if isinstance(value, int | float) and not isinstance(value, bool) else default

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 _MAX_ALTERNATIVES = 256
@@ -43,14 +43,14 @@ class JsonSchema:
     def allows_property(self, name: str, value: Any) -> bool:
         """Whether the named property may have this value, judging by types, enums and required keys."""
         alternatives = self.alternatives(self._document)
-        declaring = [schema for schema in alternatives if name in _keyword(schema, "properties", dict)]
+        declaring = [schema for schema in alternatives if name in keyword(schema, "properties", dict)]
         return any(self._allows(_property_schema(schema, name), value) for schema in declaring or alternatives)
 
     def example_object(self) -> dict[str, Any]:
         """A simple object with every property that the schema names. It may not match a `pattern` or a `not`."""
         schema = next(iter(self.alternatives(self._document)), {})
         example = {}
-        for name in [*_keyword(schema, "properties", dict), *_required(schema)]:
+        for name in [*keyword(schema, "properties", dict), *required_names(schema)]:
             with suppress(_NoExample):
                 example[name] = self._example(_property_schema(schema, name))
         return example
@@ -109,12 +109,12 @@ class JsonSchema:
     def _alternative_allows(self, schema: dict[str, Any], value: Any, depth: int) -> bool:
         if not _has_type(value, schema):
             return False
-        if (choices := _choices(schema)) is not None:
+        if (choices := allowed_values(schema)) is not None:
             return any(value == choice and isinstance(value, bool) == isinstance(choice, bool) for choice in choices)
         if isinstance(value, list):
             return all(self._allows(_item_schema(schema, index), item, depth) for index, item in enumerate(value))
         if isinstance(value, dict):
-            if not value.keys() >= set(_required(schema)):
+            if not value.keys() >= set(required_names(schema)):
                 return False
             return all(self._allows(_property_schema(schema, name), item, depth) for name, item in value.items())
         return True
@@ -128,7 +128,7 @@ class JsonSchema:
         raise _NoExample
 
     def _alternative_example(self, schema: dict[str, Any], enclosing: tuple[Any, ...]) -> Any:
-        if (choices := _choices(schema)) is not None:
+        if (choices := allowed_values(schema)) is not None:
             for choice in choices:
                 if _has_type(choice, schema):
                     return choice
@@ -141,33 +141,40 @@ class JsonSchema:
             case "integer" | "number":
                 return _example_number(schema)
             case "array":
-                length = min(_keyword(schema, "minItems", int), _MAX_EXAMPLE_LENGTH)
+                length = min(keyword(schema, "minItems", int), _MAX_EXAMPLE_LENGTH)
                 return [self._example(_item_schema(schema, index), enclosing) for index in range(length)]
             case "object":
-                return {name: self._example(_property_schema(schema, name), enclosing) for name in _required(schema)}
-        length = min(_keyword(schema, "minLength", int), _MAX_EXAMPLE_LENGTH)
-        return _FORMAT_EXAMPLES.get(_keyword(schema, "format", str), "1" * max(length, 1))
+                names = required_names(schema)
+                return {name: self._example(_property_schema(schema, name), enclosing) for name in names}
+        length = min(keyword(schema, "minLength", int), _MAX_EXAMPLE_LENGTH)
+        return _FORMAT_EXAMPLES.get(keyword(schema, "format", str), "1" * max(length, 1))
 
 
 class _NoExample(Exception):
     """The schema allows no value, or only ones that contain themselves."""
 
 
-def _keyword(schema: dict[str, Any], name: str, kind: type) -> Any:
+def keyword(schema: dict[str, Any], name: str, kind: type) -> Any:
     """A keyword's value. If it is missing or of the wrong kind, the empty value of that kind."""
     value = schema.get(name)
     return value if isinstance(value, kind) else kind()
 
 
-def _required(schema: dict[str, Any]) -> list[str]:
-    return [name for name in _keyword(schema, "required", list) if isinstance(name, str)]
+def number_keyword(schema: dict[str, Any], name: str, default: float) -> float:
+    """A keyword's value. If it is missing or not a number, the default."""
+    value = schema.get(name)
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else default
 
 
-def _choices(schema: dict[str, Any]) -> list[Any] | None:
+def required_names(schema: dict[str, Any]) -> list[str]:
+    return [name for name in keyword(schema, "required", list) if isinstance(name, str)]
+
+
+def allowed_values(schema: dict[str, Any]) -> list[Any] | None:
     """The values of a `const` or an `enum`, or None if the schema has neither."""
     if "const" in schema:
         return [schema["const"]]
-    return _keyword(schema, "enum", list) or None
+    return keyword(schema, "enum", list) or None
 
 
 def _has_type(value: Any, schema: dict[str, Any]) -> bool:
@@ -177,10 +184,10 @@ def _has_type(value: Any, schema: dict[str, Any]) -> bool:
 
 
 def _property_schema(schema: dict[str, Any], name: str) -> Any:
-    properties = _keyword(schema, "properties", dict)
+    properties = keyword(schema, "properties", dict)
     if name in properties:
         return properties[name]
-    for pattern, matching_schema in _keyword(schema, "patternProperties", dict).items():
+    for pattern, matching_schema in keyword(schema, "patternProperties", dict).items():
         with suppress(re.error):
             if re.search(pattern, name):
                 return matching_schema
@@ -188,7 +195,7 @@ def _property_schema(schema: dict[str, Any], name: str) -> Any:
 
 
 def _item_schema(schema: dict[str, Any], index: int) -> Any:
-    prefix = _keyword(schema, "prefixItems", list) or _keyword(schema, "items", list)  # the second is draft 7's form
+    prefix = keyword(schema, "prefixItems", list) or keyword(schema, "items", list)  # the second is draft 7's form
     return prefix[index] if index < len(prefix) else schema.get("items", True)
 
 
@@ -199,24 +206,41 @@ def _merge(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any] | No
         if (first["type"], second["type"]) not in (("integer", "number"), ("number", "integer")):
             return None
         merged["type"] = "integer"
-    if (first_choices := _choices(first)) and (second_choices := _choices(second)):
+    if (first_choices := allowed_values(first)) and (second_choices := allowed_values(second)):
         merged["enum"] = [choice for choice in first_choices if choice in second_choices]
         if not merged["enum"]:
             return None
-    properties = dict(_keyword(first, "properties", dict))
-    for name, schema in _keyword(second, "properties", dict).items():
+    properties = dict(keyword(first, "properties", dict))
+    for name, schema in keyword(second, "properties", dict).items():
         properties[name] = {"allOf": [properties[name], schema]} if name in properties else schema
-    return merged | {"properties": properties, "required": _required(first) + _required(second)}
+    return merged | {"properties": properties, "required": required_names(first) + required_names(second)}
+
+
+class Bounds(NamedTuple):
+    """The range that a schema allows for a number. A bound that it does not set is infinite."""
+
+    minimum: float
+    maximum: float
+    exclusive_minimum: float
+    exclusive_maximum: float
+
+    @classmethod
+    def of(cls, schema: dict[str, Any]) -> "Bounds":
+        return cls(
+            number_keyword(schema, "minimum", -math.inf),
+            number_keyword(schema, "maximum", math.inf),
+            number_keyword(schema, "exclusiveMinimum", -math.inf),
+            number_keyword(schema, "exclusiveMaximum", math.inf),
+        )
+
+    def allow(self, number: float) -> bool:
+        return self.minimum <= number <= self.maximum and self.exclusive_minimum < number < self.exclusive_maximum
 
 
 def _example_number(schema: dict[str, Any]) -> float:
     """1 if it is within the schema's bounds, and otherwise a number that is."""
-
-    def bound(name: str, default: float) -> float:
-        value = schema.get(name)
-        return value if isinstance(value, int | float) and not isinstance(value, bool) else default
-
-    low, above = bound("minimum", -math.inf), bound("exclusiveMinimum", -math.inf)
-    high, below = bound("maximum", math.inf), bound("exclusiveMaximum", math.inf)
-    candidates = [bound("multipleOf", 1), low, above + 1, high, below - 1, (max(low, above) + min(high, below)) / 2]
-    return next((number for number in candidates if low <= number <= high and above < number < below), 1)
+    bounds = Bounds.of(schema)
+    low, high, above, below = bounds
+    middle = (max(low, above) + min(high, below)) / 2
+    candidates = [number_keyword(schema, "multipleOf", 1), low, above + 1, high, below - 1, middle]
+    return next(filter(bounds.allow, candidates), 1)
