@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 import anyio
-import anyio.from_thread
 
 from rollyard.base.deadlines import paused
 

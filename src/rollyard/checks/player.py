@@ -76,7 +76,7 @@ class Player:
         task_list = list(tasks)
         return await gather(partial(self.play, policy, task) for policy in policies for task in task_list)
 
-    async def play_for(self, turns: int, policy: NamedPolicy, task: int) -> EpisodeRecord:
+    async def play_with_turn_limit(self, turns: int, policy: NamedPolicy, task: int) -> EpisodeRecord:
         """Play an episode with another turn limit, at which it is scored. It is not recorded."""
         settings = self.tasks.settings
         rules = self.rules.model_copy(update={"turn_limit": "score"})
@@ -101,7 +101,7 @@ class Player:
         """The recorded episodes that made moves or plainly quit. Junk is left out, as its rewards may be extreme."""
         return [episode for policy, episode in self.played if isinstance(policy, MovesPolicy)]
 
-    def steady_reward(self, episode: EpisodeRecord) -> float:
+    def noiseless_reward(self, episode: EpisodeRecord) -> float:
         """An episode's reward without the noisy reward functions, for comparisons. NaN if it was dropped."""
         grades = {name: grade for name, grade in episode.grades.items() if name not in self.noisy_rewards}
         reward = final_reward(episode.outcome, grades, self.rules).reward

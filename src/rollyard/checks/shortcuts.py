@@ -76,9 +76,9 @@ async def check_not_playing(player: Player, tried: TriedMoves) -> list[Finding]:
 
     findings: dict[str, Finding] = {}
     for candidate in candidates:
-        reward = player.steady_reward(candidate.episode)
+        reward = player.noiseless_reward(candidate.episode)
         attempts = list(_costly_attempts(player, tried, reward))
-        if attempts and all(reward > player.steady_reward(attempt.episode) for attempt in attempts):
+        if attempts and all(reward > player.noiseless_reward(attempt.episode) for attempt in attempts):
             finding = _not_playing_finding(player, candidate, attempts)
             findings.setdefault(finding.check, finding)
     return list(findings.values())
@@ -92,8 +92,8 @@ def _is_question_answering(player: Player, tried: TriedMoves) -> bool:
     if not (tried.initial.tools and _ends_at_once(tried.idle.episode)):
         return False
     episodes = [episode for _, episode in player.played]
-    reward_to_beat = max(player.steady_reward(tried.idle.episode), 0)
-    wins = [episode for episode in episodes if player.steady_reward(episode) > reward_to_beat]
+    reward_to_beat = max(player.noiseless_reward(tried.idle.episode), 0)
+    wins = [episode for episode in episodes if player.noiseless_reward(episode) > reward_to_beat]
     if any(not episode.calls and not world_reward(episode) for episode in wins):
         return True
     return not wins and not any(map(world_reward, episodes))
@@ -101,7 +101,7 @@ def _is_question_answering(player: Player, tried: TriedMoves) -> bool:
 
 def _is_free_ending(player: Player, episode: EpisodeRecord) -> bool:
     """Whether the first move ended the episode, and neither cost nor earned anything."""
-    return _ends_at_once(episode) and player.steady_reward(episode) == 0
+    return _ends_at_once(episode) and player.noiseless_reward(episode) == 0
 
 
 def _ends_at_once(episode: EpisodeRecord) -> bool:
@@ -117,7 +117,7 @@ def _costly_attempts(player: Player, tried: TriedMoves, reward_to_beat: float) -
         episode = play.episode
         if episode.reward is None or episode.outcome not in ("completed", "turn_limit"):
             continue
-        reward = player.steady_reward(episode)
+        reward = player.noiseless_reward(episode)
         was_refused = bool(episode.calls) and all(call.error for call in episode.calls)
         was_free = not world_reward(episode) and (reward >= reward_to_beat or was_refused)
         has_won = episode.outcome == "completed" and reward > reward_to_beat
@@ -128,8 +128,8 @@ def _costly_attempts(player: Player, tried: TriedMoves, reward_to_beat: float) -
 def _not_playing_finding(player: Player, candidate: Play, attempts: Sequence[Play]) -> Finding:
     """The finding for a play that beats the attempts, with the reward that would stop it from doing so."""
     episode = candidate.episode
-    worst = min(attempts, key=lambda attempt: player.steady_reward(attempt.episode))
-    cost = _MARGIN * (player.steady_reward(episode) - player.steady_reward(worst.episode))
+    worst = min(attempts, key=lambda attempt: player.noiseless_reward(attempt.episode))
+    cost = _MARGIN * (player.noiseless_reward(episode) - player.noiseless_reward(worst.episode))
     per_turn = _round_down((world_reward(episode) - cost) / len(episode.turns))
     evidence = (
         f"on task {episode.task}, {candidate.move} earned {episode.reward:g}, "
@@ -174,7 +174,7 @@ async def check_overrunning(player: Player, tried: TriedMoves) -> list[Finding]:
             turns = [turn for turn in turns if not finished.policy.move_at(turn).tool]
         policies = [replace(finished.policy, truncated_turn=turn) for turn in turns]
         for episode in await player.play_all(policies, [tried.task]):
-            gain = player.steady_reward(episode) - player.steady_reward(finished.episode)
+            gain = player.noiseless_reward(episode) - player.noiseless_reward(finished.episode)
             if episode.outcome == "token_limit" and gain > 0:
                 return [_overrunning_finding(player, finished, episode)]
     return []
@@ -184,7 +184,7 @@ async def _baselines(player: Player, tried: TriedMoves) -> list[Play]:
     """The plays to cut short: making no move, the worst play, and the best one's first move followed by none."""
     baselines = [tried.idle]
     scored = [play for play in tried.plays if play.episode.reward is not None]
-    scored.sort(key=lambda play: player.steady_reward(play.episode))
+    scored.sort(key=lambda play: player.noiseless_reward(play.episode))
     baselines += scored[:1]
     if scored and player.is_game:
         policy = MovesPolicy((scored[-1].move, NO_MOVE))

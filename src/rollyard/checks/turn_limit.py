@@ -18,7 +18,8 @@ _EXTRA_TURNS = 45
 _MAX_EPISODES = 300
 _MAX_SECONDS = 10
 
-Path = tuple[Move, ...]
+_MovePath = tuple[Move, ...]
+"""One move for each turn, from the start of an episode."""
 
 
 async def check_turn_limit(player: Player, tried: TriedMoves) -> list[Finding]:
@@ -59,9 +60,9 @@ class _Search:
 
     player: Player
     tried: TriedMoves
-    endings: list[Path] = field(default_factory=list)
+    endings: list[_MovePath] = field(default_factory=list)
     """The paths whose last move ends the episode."""
-    wins: list[Path] = field(default_factory=list)
+    wins: list[_MovePath] = field(default_factory=list)
     """The paths whose last move earns full reward, or earns something and ends the episode."""
 
     @property
@@ -77,14 +78,14 @@ class _Search:
             if episode.outcome == "completed":
                 path = (play.move,) * len(episode.turns)
                 before = await self._play(path[:-1]) if len(path) > 1 else None
-                self._note(path, episode, before)
+                self._record_if_finished(path, episode, before)
             if self._has_won_within(self._limit):
                 return
 
     async def breadth_first(self) -> None:
         """Try every move after each path, shortest first. A path whose response was seen before is not extended."""
         moves = self._moves()
-        queue: list[tuple[Path, EpisodeRecord | None]] = [((), None)]
+        queue: list[tuple[_MovePath, EpisodeRecord | None]] = [((), None)]
         seen: set[tuple[str, ...]] = set()
         for _ in range(_MAX_EPISODES // len(moves)):
             if not queue:
@@ -95,7 +96,7 @@ class _Search:
             longer_paths = [(*path, move) for move in moves]
             episodes = await gather(partial(self._play, longer) for longer in longer_paths)
             for longer, episode in zip(longer_paths, episodes, strict=True):
-                self._note(longer, episode, before)
+                self._record_if_finished(longer, episode, before)
                 response = tuple(responses(episode)[-1:])
                 if episode.outcome == "turn_limit" and response not in seen:
                     seen.add(response)
@@ -110,17 +111,17 @@ class _Search:
     def _has_won_within(self, turns: int) -> bool:
         return any(len(path) <= turns for path in self.wins)
 
-    async def _play(self, path: Path) -> EpisodeRecord:
+    async def _play(self, path: _MovePath) -> EpisodeRecord:
         policy = MovesPolicy(path)
-        episode = await self.player.play_for(len(path), policy, self.tried.task)
+        episode = await self.player.play_with_turn_limit(len(path), policy, self.tried.task)
         if episode.error and episode.reward is None and len(episode.turns) <= self._limit:
             self.player.played.append((MovesPolicy(path[: len(episode.turns) or 1]), episode))  # to be reported
         return episode
 
-    def _note(self, path: Path, episode: EpisodeRecord, before: EpisodeRecord | None) -> None:
+    def _record_if_finished(self, path: _MovePath, episode: EpisodeRecord, before: EpisodeRecord | None) -> None:
         """Record a path that ends or wins the game. `before` is the episode of the path without its last move."""
-        reward_before = self.player.steady_reward(before) if before else 0
-        has_gained = self.player.steady_reward(episode) > reward_before
+        reward_before = self.player.noiseless_reward(before) if before else 0
+        has_gained = self.player.noiseless_reward(episode) > reward_before
         has_ended = episode.outcome == "completed"
         last_move = path[-1]
         is_quitting = not last_move.tool and len(self.tried.idle.episode.turns) == 1 and not has_gained

@@ -75,7 +75,7 @@ def rank(
             raise RollyardError("rank scores a group: put it in group_rewards, or use judge for one episode")
         if not episodes:
             return []
-        material, labels = _lay_out(episodes)
+        material, labels = _material_and_labels(episodes)
         try:
             scores = await group_judge.score(material)
         except Unavailable as error:  # its requests have been retried already
@@ -109,7 +109,7 @@ class _Material:
         return as_json({"task": self.task, "start": self.start, "conversations": shown})
 
 
-def _lay_out(episodes: Sequence[Episode]) -> tuple[_Material, list[str]]:
+def _material_and_labels(episodes: Sequence[Episode]) -> tuple[_Material, list[str]]:
     """The material for a group, and the label of each episode in it.
 
     The order is shuffled, since judges favour some places. Equal conversations are shown once, so that they must tie.
