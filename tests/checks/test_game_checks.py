@@ -409,7 +409,7 @@ def test_a_server_that_does_not_use_the_seed_is_named_until_tasks_pick_their_que
 @pytest.mark.slow
 def test_a_task_function_that_raises_beside_a_server_is_a_finding(check, openenv_server):
     url = openenv_server(lambda reset, _: "A maze.", reward=0, done=True)
-    findings = check(f"World = OpenEnv({url!r})\noptions['tasks'] = lambda index: 1 / 0")
+    findings = check(f"World = OpenEnv({url!r})\noptions['tasks'] = lambda index: 1 / 0 if index else {{}}")
     assert "the task function raised ZeroDivisionError" in findings["episodes"]["evidence"]
 
 
