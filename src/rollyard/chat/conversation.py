@@ -1,7 +1,6 @@
 """The token ids of one episode. Contexts reuse the ids that were sampled, and never re-encode their text."""
 
 import copy
-from bisect import bisect_left
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from rollyard.chat.encoding import MARK
 from rollyard.chat.messages import assistant_message, fingerprint
 from rollyard.chat.reasoning import THINK_TAGS
 from rollyard.chat.replies import Reply
+from rollyard.chat.stop_strings import length_through_stop_string
 from rollyard.chat.template import SampledReply, Template
 from rollyard.records import Message, PolicyRequest
 
@@ -131,14 +131,7 @@ class Conversation:
 
     def length_through_stop_string(self, sampled: Sequence[int]) -> int | None:
         """The length of the shortest prefix of `sampled` that holds one of the request's stop strings, or None."""
-
-        def has_stop(count: int) -> bool:
-            text = self._decode(sampled[:count])
-            return any(stop in text for stop in self._request.stop)
-
-        if not self._request.stop or not has_stop(len(sampled)):
-            return None
-        return bisect_left(range(len(sampled)), True, key=has_stop)
+        return length_through_stop_string(sampled, self._request.stop, self._decode)
 
     def read(self, sampled: Sequence[int]) -> Message:
         """End the turn: parse the ids sampled after the last `context` into a message, and keep them for reuse."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +12,7 @@ from tinker import types
 from tinker.proto import tinker_public_pb2 as proto
 
 from rollyard.base.concurrency import gather
+from rollyard.chat.stop_strings import length_through_stop_string
 from rollyard.engine.learning.interface import TokenSequence
 from rollyard.engine.learning.learner import LocalLearner
 from rollyard.errors import InputError
@@ -74,7 +74,7 @@ class SamplingJob:
             tokens += piece.tokens
             logprobs += piece.logprobs
             top += piece.top_logprobs
-            end = self._end_of(tokens)
+            end = self._length_through_stop(tokens)
 
         sequence = proto.SampledSequence(
             stop_reason=proto.STOP_REASON_LENGTH if end is None else proto.STOP_REASON_STOP,
@@ -92,15 +92,10 @@ class SamplingJob:
             )
         return sequence
 
-    def _end_of(self, tokens: Sequence[int]) -> int | None:
+    def _length_through_stop(self, tokens: Sequence[int]) -> int | None:
         """How many tokens there are up to and including the one that stops the reply. None if none does."""
-
-        def has_stop_string(count: int) -> bool:
-            text = self.decode(tokens[:count])
-            return any(stop in text for stop in self.stop_strings)
-
-        if self.stop_strings and has_stop_string(len(tokens)):
-            return bisect_left(range(len(tokens)), True, key=has_stop_string)
+        if length := length_through_stop_string(tokens, self.stop_strings, self.decode):
+            return length
         return len(tokens) if tokens[-1] in self.request.stop else None
 
 
@@ -134,7 +129,7 @@ def read_sampling_job(request: types.SampleRequest, base: ServedModel) -> Sampli
         scored_tokens = request.prompt_logprobs_last_n
 
     stop_tokens, stop_strings = _read_stops(params.stop, base)
-    each = SampleRequest(
+    shared_request = SampleRequest(
         prompt,
         max_tokens,
         stop_tokens,
@@ -145,7 +140,7 @@ def read_sampling_job(request: types.SampleRequest, base: ServedModel) -> Sampli
     )
     rng = Random(params.seed)
     seeds = [rng.getrandbits(63) for _ in range(request.num_samples)]
-    return SamplingJob(each, seeds, stop_strings, base.tokenizer_info.tokenizer.decode, scored_tokens)
+    return SamplingJob(shared_request, seeds, stop_strings, base.tokenizer_info.tokenizer.decode, scored_tokens)
 
 
 def _read_stops(
