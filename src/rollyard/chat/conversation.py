@@ -52,7 +52,7 @@ class _Prefill(NamedTuple):
 
     ids: Sequence[int] = ()
     text: str = ""
-    """The start as it is parsed, with no text that the template puts before it."""
+    """The prefill as it is parsed, with no text that the template puts before it."""
     starts_in_reasoning: bool = False
     """Whether the reply's text begins inside a reasoning block that the prompt opened."""
 
@@ -94,7 +94,8 @@ class Conversation:
             request = replace(request, tools=[])
         messages = request.messages[:-1] if request.continues else request.messages
         template = self._own_template.with_variables(request.template_args)
-        start = template.syntax.respell(_text_of_start(request.messages[-1])) if request.continues else ""
+        prefill_text = _text_with_reasoning(request.messages[-1]) if request.continues else ""
+        prefill_text = template.syntax.translate_think_tags(prefill_text)
         fingerprints = [fingerprint(message) for message in messages]
         parent = self._find_parent(messages, fingerprints)
         history = [_as_sampled(message, parent.raw_replies.get(index)) for index, message in enumerate(messages)]
@@ -112,13 +113,13 @@ class Conversation:
 
         ids = self._encode(text, prefixes)
         prefill = _Prefill(starts_in_reasoning=template.syntax.opens_reasoning(text))
-        if start:
-            # The start is encoded with the prompt, since one token may span the two. The prompt is what they share.
-            started = template.with_start(text, history, request.tools, start)
-            joined = self._encode(started, prefixes)
-            text = text[: common_prefix_length(text, started)]
+        if prefill_text:
+            # The prefill is encoded with the prompt, since one token may span the two. The prompt is what they share.
+            prefilled = template.with_prefill(text, history, request.tools, prefill_text)
+            joined = self._encode(prefilled, prefixes)
+            text = text[: common_prefix_length(text, prefilled)]
             ids = joined[: common_prefix_length(ids, joined)]
-            prefill = _Prefill(joined[len(ids) :], start)
+            prefill = _Prefill(joined[len(ids) :], prefill_text)
         if request.tool_choice == "required":
             prefill = _with_call_begun(prefill, template, request)
 
@@ -154,7 +155,7 @@ class Conversation:
         _, text = self._reply_ids_and_text(sampled)
         text = text.rstrip("\ufffd")  # a character whose bytes are incomplete
         syntax = self._template.syntax
-        markers = [*syntax.signals, *self._request.stop]
+        markers = [*syntax.delimiters, *self._request.stop]
         reasoning, body, prose, calls = self._parse(_strip_partial_marker(text, markers), was_cut=True)
         if calls:  # until a call is finished, it is not known which of the text after its start is prose
             prose = prose[: len(body.partition(syntax.calls.tags.opening)[0])].strip()
@@ -252,10 +253,10 @@ def _as_sampled(message: Message, raw_reply: Message | None) -> Message:
     return SampledReply(**raw_reply, calls_in_content=message.get("tool_calls", []))
 
 
-def _text_of_start(message: Message) -> str:
-    """The start of a reply, with any reasoning in `<think>` tags. Reasoning that no answer follows is left open."""
-    content = message.get("content") or ""
-    reasoning = message.get("reasoning_content")
+def _text_with_reasoning(prefill: Message) -> str:
+    """A prefill's text, with any reasoning in `<think>` tags. Reasoning that no answer follows is left open."""
+    content = prefill.get("content") or ""
+    reasoning = prefill.get("reasoning_content")
     if not reasoning:
         return content
     if not content:

@@ -34,7 +34,7 @@ class ReplySyntax:
         return *self.reasoning.markup, *self.calls.markup
 
     @property
-    def signals(self) -> tuple[str, ...]:
+    def delimiters(self) -> tuple[str, ...]:
         """The texts that change how what follows them is read, so that no part of one may be streamed."""
         headers = (self.reasoning.next_message, " to=", "to=") if isinstance(self.reasoning, Channels) else ()
         return *self.markup, *THINK_TAGS.markup, self.calls.tags.opening, *headers
@@ -81,32 +81,32 @@ class ReplySyntax:
         """Whether the model's first token after this prompt is part of its reasoning."""
         return prompt.rstrip().endswith(self.reasoning.opening)
 
-    def respell(self, start: str) -> str:
-        """The start of a reply, with the model's own syntax in place of a leading `<think>` block, open or closed."""
-        if self.uses_think_tags or not start.lstrip().startswith(THINK):
-            return start
-        reasoning, closing, answer = start.lstrip().removeprefix(THINK).partition(END_THINK)
+    def translate_think_tags(self, prefill: str) -> str:
+        """A prefill, with the model's own syntax in place of a leading `<think>` block, open or closed."""
+        if self.uses_think_tags or not prefill.lstrip().startswith(THINK):
+            return prefill
+        reasoning, closing, answer = prefill.lstrip().removeprefix(THINK).partition(END_THINK)
         if not closing:
             return self.reasoning.start + reasoning.lstrip()
         header = self.reasoning.answer_header if isinstance(self.reasoning, Channels) else ""
         return f"{self.reasoning.start}{reasoning.strip()}{self.reasoning.end}{header}{answer.lstrip()}"
 
-    def begins_with_answer(self, start: str) -> bool:
-        """Whether the start of a reply is the start of its answer, and not of reasoning or of a message's header."""
+    def begins_with_answer(self, prefill: str) -> bool:
+        """Whether a prefill begins the answer, and not reasoning or a message's header."""
         if isinstance(self.reasoning, Channels):
-            return not any(segment.header for segment in self.reasoning.segments(start)[:1])
-        reasoning, _ = self.reasoning.split(start, self.calls.tags, was_cut=True)
+            return not any(segment.header for segment in self.reasoning.segments(prefill)[:1])
+        reasoning, _ = self.reasoning.split(prefill, self.calls.tags, was_cut=True)
         return reasoning is None
 
-    def before_call(self, start: str, *, starts_in_reasoning: bool) -> str:
-        """The text that must follow the start of a reply before a call can: the end of its reasoning or its message."""
+    def before_call(self, prefill: str, *, starts_in_reasoning: bool) -> str:
+        """The text that must follow a prefill before a call can: the end of its reasoning or its message."""
         syntax = self.reasoning
-        is_in_reasoning = starts_in_reasoning or start.rfind(syntax.opening) > start.rfind(syntax.closing)
+        is_in_reasoning = starts_in_reasoning or prefill.rfind(syntax.opening) > prefill.rfind(syntax.closing)
         if not isinstance(syntax, Channels):
             return syntax.end if is_in_reasoning else ""
         if self.calls_are_messages:
-            return syntax.end if start else ""
+            return syntax.end if prefill else ""
         # A prompted call is part of the answer.
         if is_in_reasoning:
             return syntax.end + syntax.answer_header
-        return "" if start else syntax.answer_header
+        return "" if prefill else syntax.answer_header

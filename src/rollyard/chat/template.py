@@ -147,16 +147,16 @@ class Template:
             text = self._with_stand_ins_replaced(text, slot, body)
         return text
 
-    def with_start(self, prompt: str, messages: Sequence[Message], tools: Sequence[ToolSchema], start: str) -> str:
-        """The rendered `prompt` of `messages`, changed so that the model goes on from the `start` of its reply.
+    def with_prefill(self, prompt: str, messages: Sequence[Message], tools: Sequence[ToolSchema], prefill: str) -> str:
+        """The rendered `prompt` of `messages`, changed so that the model goes on from `prefill`.
 
-        The start stays as it is, where a template would trim its white space or close its reasoning.
+        The prefill stays as it is, where a template would trim its white space or close its reasoning.
         """
-        start = self.encoder.escape_reply(start, self.syntax.markup)
-        if not self.syntax.begins_with_answer(start):
+        prefill = self.encoder.escape_reply(prefill, self.syntax.markup)
+        if not self.syntax.begins_with_answer(prefill):
             if self.syntax.opens_reasoning(prompt):
-                start = _without_opening(start, prompt, self.syntax.reasoning.opening)
-            return prompt + start
+                prefill = _without_opening(prefill, prompt, self.syntax.reasoning.opening)
+            return prompt + prefill
 
         # Some templates put text between the generation prompt and the answer, such as an empty `<think>` block.
         # Only the text after the last message changes: a template may write earlier ones differently before a reply.
@@ -167,7 +167,7 @@ class Template:
             raise Unavailable("the model's chat template drops or repeats a message's text, so it cannot be continued")
         _, before_reply = prompted.split(MARK)
         _, before_answer, _ = finished.split(MARK)
-        return prompt.removesuffix(before_reply) + before_answer + start
+        return prompt.removesuffix(before_reply) + before_answer + prefill
 
     def begin_call(self, name: str | None) -> str:
         """The text that starts a tool call: up to the tool's name or, if `name` is given, up to its arguments."""
@@ -277,12 +277,12 @@ class Template:
         return text[:start] + body + text[end:]
 
 
-def _without_opening(start: str, prompt: str, opening: str) -> str:
-    """A reply's start, without the tag that opens reasoning and the white space after it that the prompt ends with."""
-    if not start.lstrip().startswith(opening):
-        return start
+def _without_opening(prefill: str, prompt: str, opening: str) -> str:
+    """A prefill, without the tag that opens reasoning and the white space after it that the prompt ends with."""
+    if not prefill.lstrip().startswith(opening):
+        return prefill
     _, _, space = prompt.rpartition(opening)
-    return start.lstrip().removeprefix(opening).removeprefix(space)
+    return prefill.lstrip().removeprefix(opening).removeprefix(space)
 
 
 def _stand_in(call: dict[str, Any], slot: str) -> dict[str, Any]:

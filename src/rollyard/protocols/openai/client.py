@@ -151,7 +151,7 @@ class _ApiPolicySession:
     async def reply(
         self, request: PolicyRequest, *, max_context: int, tokens_left: int | None
     ) -> Turn | ContextOverflow:
-        """Get one reply. Only the server can count tokens, so `tokens` is applied to the usage that it reports.
+        """Get one reply. Only the server can count tokens, so `max_context` is applied to the usage that it reports.
 
         Of a reply that the server filtered, what is left is returned, so that the model cannot dodge its score.
         """

@@ -63,7 +63,7 @@ class ActionSender:
         try:
             response = decode_response(await episode.connection.send(frame("step", action)))
         except FrameError as error:
-            raise await self._attribute(error, episode) from None
+            raise await self._classify(error, episode) from None
         self._num_accepted += 1
         if not episode.has_acted:
             self._known_good = (episode.reset_keywords, action)
@@ -94,8 +94,8 @@ class ActionSender:
         finally:
             await connection.close()
 
-    async def _attribute(self, error: FrameError, episode: ServerEpisode) -> InvalidCall | Unavailable:
-        """Put an error frame down to the action, or to the server."""
+    async def _classify(self, error: FrameError, episode: ServerEpisode) -> InvalidCall | Unavailable:
+        """The exception for an error frame: `InvalidCall` if the action is at fault, `Unavailable` if the server is."""
         if error.code == "VALIDATION_ERROR":
             return InvalidCall(str(error))
         # OpenEnv 0.10 cannot encode the error that an action's own validator raises, and closes the session.

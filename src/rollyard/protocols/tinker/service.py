@@ -95,7 +95,7 @@ class Service:
                 raise InputError("this server trains only LoRA adapters")
             shape = AdapterShape(lora.rank, lora.train_attn, lora.train_mlp, lora.train_unembed)
             seed = secrets.randbits(63) if lora.seed is None else lora.seed
-            self._add(await self._new_training_client(model_id, request, shape, seed))
+            self._register(await self._new_training_client(model_id, request, shape, seed))
             return types.CreateModelResponse(model_id=model_id)
 
         return self._start_creating(request, create)
@@ -107,7 +107,7 @@ class Service:
                 raise InputError(f"{request.path} has no optimiser state: only save_state stores that")
             client = await self._new_training_client(model_id, request, checkpoint.shape)
             await client.learner.restore(folder, version=0, with_optimizer=request.optimizer)
-            self._add(client)
+            self._register(client)
             return types.LoadWeightsResponse(path=request.path, model_id=model_id)
 
         return self._start_creating(request, create)
@@ -155,7 +155,7 @@ class Service:
         learner = LocalLearner(await self.base.with_adapter(shape, seed))
         return TrainingClient(model_id, shape, learner, _as_text(request.user_metadata))
 
-    def _add(self, client: TrainingClient) -> None:
+    def _register(self, client: TrainingClient) -> None:
         if sum(len(session.training_clients) for session in self.sessions.values()) >= MAX_TRAINING_CLIENTS:
             raise InputError(f"this server has {MAX_TRAINING_CLIENTS} training clients: close some ServiceClient")
         self._session_of(client.id).training_clients[client.id] = client
