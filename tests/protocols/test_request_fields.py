@@ -5,7 +5,7 @@ import json
 import pytest
 from scripted import GO
 
-from rollyard.protocols.openai.requests import ApiError, read_request
+from rollyard.protocols.openai.requests import ApiError, ChatRequest, read_body
 from rollyard.protocols.openenv.frames import WireObservation, decode_response, frame
 from rollyard.protocols.openenv.remote_session import parse_as
 from rollyard.records import PolicyRequest
@@ -14,7 +14,7 @@ PREFILLED = [*GO, {"role": "assistant", "content": "The sum is"}]
 
 
 def read(messages=GO, **fields):
-    return read_request(json.dumps({"model": "m", "messages": messages, **fields}).encode())
+    return read_body(ChatRequest, json.dumps({"model": "m", "messages": messages, **fields}).encode())
 
 
 def parts(*texts):

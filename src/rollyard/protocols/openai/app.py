@@ -23,7 +23,7 @@ from rollyard.protocols.anthropic.requests import MessagesRequest
 from rollyard.protocols.anthropic.threads import with_thread
 from rollyard.protocols.openai.chat_writer import ChatWriter
 from rollyard.protocols.openai.generation import ChatModel, Generation, ResponseWriter, generate_choices
-from rollyard.protocols.openai.requests import ApiError, ChatRequest, read_body, read_request
+from rollyard.protocols.openai.requests import ApiError, ChatRequest, read_body
 from rollyard.protocols.openai.responses_requests import ResponsesRequest
 from rollyard.protocols.openai.responses_writer import ResponsesWriter
 
@@ -62,7 +62,7 @@ def build_app(authenticate: Callable[[Request, str], ChatModel], prefix: str = "
 
     async def chat_completions(request: Request) -> Response:
         model = model_for(request)
-        chat_request = read_request(await request.body())
+        chat_request = read_body(ChatRequest, await request.body())
         return await _answer(request, model, chat_request, ChatWriter(chat_request, model.name))
 
     async def responses(request: Request) -> Response:

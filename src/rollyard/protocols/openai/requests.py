@@ -253,11 +253,6 @@ class ChatRequest(BaseModel):
         return self.messages[-1].as_message(()) if self.continue_final_message else None
 
 
-def read_request(body: bytes) -> ChatRequest:
-    """Parse the body of a request to /v1/chat/completions."""
-    return read_body(ChatRequest, body)
-
-
 def translated_request(fields: dict[str, Any], ignored: Sequence[str]) -> ChatRequest:
     """The request that another API's was translated into. `ignored` names the fields that had no translation."""
     request = validated(ChatRequest, fields)
