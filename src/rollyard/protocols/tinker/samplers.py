@@ -64,15 +64,17 @@ class SamplerPool:
         if loaded:
             self._loaded.remove(loaded)
         else:
-            # Not cancelled with its request, since that would interrupt the model's thread in the middle of a change.
-            loaded = await asyncio.shield(self._load(snapshot))
+            # This wait is not shielded, or a cancelled request would go on to evict a sampler that another waits for.
+            spare = await self._evict() if len(self._loaded) >= _MAX_LOADED_ADAPTERS else None
+            # The load is, since a cancellation would interrupt the model's thread in the middle of a change.
+            loaded = await asyncio.shield(self._load(snapshot, spare))
         self._loaded.append(loaded)
         return loaded
 
-    async def _load(self, snapshot: Snapshot) -> LoadedSampler:
-        spare = await self._evict() if len(self._loaded) >= _MAX_LOADED_ADAPTERS else None
+    async def _load(self, snapshot: Snapshot, spare: LoadedSampler | None) -> LoadedSampler:
+        """A sampler with the snapshot's weights. `spare` is an evicted one, which is reused if its shape fits."""
         worker = self._base.model.worker
-        for idle in (each for each in (self._of_base, *self._loaded) if not each.users):
+        for idle in (each for each in (spare, self._of_base, *self._loaded) if each and not each.users):
             await worker.run(idle.model.drop_caches)  # the new weights' cache needs the memory
         if not (spare and spare.snapshot and spare.snapshot.shape == snapshot.shape):
             model = await self._base.with_adapter(snapshot.shape)
@@ -92,5 +94,4 @@ class SamplerPool:
             self._has_become_idle.clear()
             await self._has_become_idle.wait()
         self._loaded.remove(idle)
-        await self._base.model.worker.run(idle.model.drop_caches)
         return idle
