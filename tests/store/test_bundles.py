@@ -14,6 +14,8 @@ from folders import write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollyard.control import versions
+from rollyard.env.folder import Manifest
 from rollyard.errors import InputError, TooLarge
 from rollyard.store import bundles
 
@@ -140,6 +142,14 @@ def test_a_git_checkout_in_a_subfolder_is_packed_as_it_is(tmp_path):
     assert (copy / "run").stat().st_mode & 0o777 == 0o555
     assert subprocess.check_output("git status --short; git log --format=%s", shell=True, cwd=copy) == b"first\n"
     assert not (tmp_path / "second/.git").exists()
+
+
+def test_a_repository_with_a_link_that_leads_nowhere_is_stored_as_a_version(home):
+    bundle = make_zip(("task/.git/HEAD", ""), ("task/latest", "build/output", stat.S_IFLNK | 0o777))
+    (home / "versions").mkdir(parents=True)
+    digest = bundles.unpack(bundle, home / "unpacked")
+    versions._add_version("default", Manifest(name="bugs"), digest, [], home / "unpacked")
+    assert (versions.folder_of(digest) / "task/latest").readlink() == Path("build/output")
 
 
 def test_limits_hold_before_anything_is_written(tmp_path, monkeypatch):

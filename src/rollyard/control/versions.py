@@ -329,7 +329,8 @@ def _add_version(project: str, manifest: Manifest, digest: str, pins: list[str],
     with _lock_store():
         if not folder_of(digest).exists():
             for path in folder.rglob("*"):
-                flush(path)
+                if not path.is_symlink():  # a repository's link may lead nowhere, or out of the folder
+                    flush(path)
             folder.rename(folder_of(digest))
         if unchanged := _unchanged_latest(project, manifest.name, digest):
             return unchanged
