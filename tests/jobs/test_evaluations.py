@@ -172,6 +172,18 @@ def test_tasks_are_paired_by_content_and_any_difference_between_the_sets_is_said
     assert 'no reward "corect"' in stderr_of(cli, "compare", first, shuffled, "--reward", "corect")
 
 
+def test_tasks_whose_prompts_are_too_long_to_store_are_paired_by_those_prompts(serve):
+    def evaluated(numbers, known):
+        tasks = [{"prompt": f"Task {number}." + " Read on." * 8000} for number in numbers]
+        env = Environment(tasks, rewards=[lambda episode: episode.reply != "no"], limits=Limits(tokens=10**6))
+        return evaluate(env, base_url=serve(knows(known))).id
+
+    comparison = Client().compare(evaluated([0, 1, 2], known=[0]), evaluated([2, 7, 0], known=[0, 2]))
+    assert comparison.tasks == 2
+    assert [change.prompt[:7] for change in comparison.won] == ["Task 2."]
+    assert comparison.lost == []
+
+
 def test_a_dropped_task_is_left_out_of_both_sides_and_other_rewards_are_named(serve):
     tasks = [{"prompt": f"Task {n}."} for n in range(6)]
     url = serve(Recorder(lambda request: str(number_in(request))))

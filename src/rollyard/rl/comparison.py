@@ -5,7 +5,7 @@ difference can be clear although the two evaluations' own intervals overlap.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollyard.env.task_rows import NOT_STORED
 from rollyard.env.tasks import Task
 from rollyard.errors import InputError, suggest
 from rollyard.rl.task_results import TaskResult, digest
@@ -138,13 +139,24 @@ def _pair(a: Sequence[TaskResult], b: Sequence[TaskResult]) -> list[_Pair]:
     """The tasks that are in both: those with the same fields, and of the rest, those with the same prompt."""
     if not all(any(result.row is not None for result in side) for side in (a, b)):
         return _match(a, b, lambda result: result.opening)
-    same_rows = _match(a, b, lambda result: digest(result.row))
-    paired = {id(result) for pair in same_rows for result in pair}
-    rest_a, rest_b = ([result for result in side if id(result) not in paired and _prompt(result)] for side in (a, b))
-    # A prompt that several tasks have does not say which one it is.
-    counts = [Counter(digest(_prompt(result)) for result in side) for side in (a, b)] if rest_a and rest_b else []
-    same_prompts = _match(rest_a, rest_b, lambda result: digest(_prompt(result)))
-    return same_rows + [pair for pair in same_prompts if all(count[digest(_prompt(pair[0]))] == 1 for count in counts)]
+    pairs = _match(a, b, lambda result: digest([result.row, _prompt(result)]))
+    if len(pairs) == min(len(a), len(b)):
+        return pairs
+    paired = {id(result) for pair in pairs for result in pair}
+    a_by_prompt = _by_unique_prompt(a)
+    for prompt, other in _by_unique_prompt(b).items():
+        if prompt in a_by_prompt and id(other) not in paired:
+            pairs.append((a_by_prompt[prompt], other))
+    return pairs
+
+
+def _by_unique_prompt(results: Sequence[TaskResult]) -> dict[str, TaskResult]:
+    """The tasks whose prompt no other task has, by the hash of that prompt."""
+    by_prompt = defaultdict(list)
+    for result in results:
+        if prompt := _prompt(result):
+            by_prompt[digest(prompt)].append(result)
+    return {prompt: tasks[0] for prompt, tasks in by_prompt.items() if len(tasks) == 1}
 
 
 def _match(a: Sequence[TaskResult], b: Sequence[TaskResult], content_of: Callable[[TaskResult], str]) -> list[_Pair]:
@@ -162,7 +174,9 @@ def _match(a: Sequence[TaskResult], b: Sequence[TaskResult], content_of: Callabl
 
 
 def _prompt(result: TaskResult) -> object:
-    return Task(result.row or {}).get("prompt")
+    """A task's `prompt` field or, if that was too large to store, the hash of its first user message."""
+    prompt = Task(result.row or {}).get("prompt")
+    return result.opening if prompt == NOT_STORED else prompt
 
 
 def _notes(a: Side, b: Side, shared: Sequence[_Pair], *, scored: int, is_total: bool) -> Iterator[str]:

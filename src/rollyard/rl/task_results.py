@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from rollyard.env.main_rewards import has_full_reward
+from rollyard.env.task_rows import NOT_STORED
 from rollyard.env.tasks import Task
 from rollyard.records import Group, Missing
 from rollyard.store.episode_format import restored
@@ -147,7 +148,7 @@ def _joined(earlier: Attempts, latest: Attempts) -> Attempts:
 
 def _attempts(first_id: str, group: Group) -> Attempts:
     prompt = Task(_row(group) or {}).get("prompt")
-    text = prompt if isinstance(prompt, str) and prompt.strip() else _opening(group)
+    text = prompt if isinstance(prompt, str) and prompt.strip() not in ("", NOT_STORED) else _opening(group)
     return Attempts(
         env=group[0].env,
         task=group[0].task,
