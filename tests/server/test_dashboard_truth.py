@@ -17,7 +17,9 @@ from rollyard import Client, Environment, evaluate
 from rollyard.cli.app import run as run_command
 from rollyard.control.run_index import set_state
 from rollyard.records import Group, Missing, RewardValue
+from rollyard.rl.evaluation import report_of
 from rollyard.rl.turn_advantages import with_turn_advantages
+from rollyard.sft.method import HELD_OUT
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +99,16 @@ def test_runs_on_two_environments_have_a_named_figure_for_each(page):
     expect(page.locator("section")).to_contain_text(
         [re.compile("narrow.*Reward 0", re.DOTALL), re.compile("broad.*Reward 1", re.DOTALL)]
     )
+
+
+def test_the_loss_on_demonstrations_is_not_called_a_reward(page):
+    for name, loss in (("loose", 2.0), ("tight", 0.5)):
+        folder = write_run(name, env=[], method="sft", sft={"data": "rows.jsonl"})
+        folder.update(method="sft", evals=[replace(report_of([], HELD_OUT, step=1), loss=loss)])
+    compared = visit(page, "/compare?run=tight&run=loose")
+    expect(compared).not_to_contain_text("reward on")
+    expect(compared.locator(".warning")).to_have_count(0)
+    expect(compared.get_by_role("row", name="Held-out demonstrations")).to_contain_text(re.compile(r"loss\s+0\.5"))
 
 
 def test_a_score_from_an_earlier_step_says_so(page, capsys):

@@ -114,7 +114,7 @@ def _run_html(run: Run) -> str:
         parts.append(_paragraph(run.reason))
     for env, (first, *later) in reports_by_env(run.evals).items():
         shown = [first, *later[-_MAX_LATER_EVALUATIONS:]]
-        parts.append(_table([[env or "demonstrations", *map(evaluation_label, shown)], *report_rows(shown)]))
+        parts.append(_table([[env or "", *map(evaluation_label, shown)], *report_rows(shown)]))
     if run.weights:
         parts.append(_paragraph(f"The weights are in {run.weights}"))
     return "".join(parts)

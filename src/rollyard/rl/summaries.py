@@ -16,6 +16,7 @@ class RunScore(NamedTuple):
     """The latest held-out result of a run on one environment, or on its demonstrations."""
 
     env: str | None
+    """None for the loss on demonstrations."""
     metric: Literal["reward", "loss"]
     before: float | None
     """The result of the starting weights, if they were evaluated and this is a later one."""
@@ -34,9 +35,12 @@ def run_scores(run: Run) -> list[RunScore]:
     for env, reports in reports_by_env(with_episodes or run.evals).items():
         first = reports[0]
         latest = reports[-1]
-        metric: Literal["reward", "loss"] = "reward" if latest.loss is None else "loss"
-        before = getattr(first, metric) if first.step == 0 and first is not latest else None
-        scores.append(RunScore(env, metric, before, getattr(latest, metric), _caveat(run, latest)))
+        has_baseline = first.step == 0 and first is not latest
+        caveat = _caveat(run, latest)
+        if latest.loss is None:
+            scores.append(RunScore(env, "reward", first.reward if has_baseline else None, latest.reward, caveat))
+        else:
+            scores.append(RunScore(None, "loss", first.loss if has_baseline else None, latest.loss, caveat))
     return scores
 
 
