@@ -7,8 +7,10 @@ import signal
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from itertools import combinations
 
+import anyio
 import folders
 import httpx
 import pytest
@@ -17,7 +19,9 @@ from cli_output import json_output, stderr_of, stdout_of
 from processes import ROLLYARD, eventually
 
 from rollyard import Client, Environment, Limits, Reward, RollyardError, Score, Unavailable, evaluate, train
-from rollyard.store.runs import EVALUATION_SILENCE_SECONDS
+from rollyard.control import evaluations
+from rollyard.control.operation import LocalBackend
+from rollyard.store.runs import EVALUATION_SILENCE_SECONDS, RunFolder
 
 QUIZ = '''
 from rollyard import Environment, Reward, Score
@@ -271,6 +275,25 @@ def test_finished_tasks_survive_and_the_others_are_added_later(ending, cli, serv
     assert report["episodes"] == 24
     assert sorted(episode["task"] for episode in client.episodes(run.id)) == sorted([*range(12)] * 2)
     assert client.diagnosis(run.id) == []
+
+
+def call(operation, *arguments):
+    return anyio.run(LocalBackend().call, operation, *arguments)
+
+
+def test_resuming_an_evaluation_that_has_lost_its_record_keeps_its_episodes(serve, folder, home):
+    id = evaluate(folder, base_url=serve(knows([]))).id
+    (home / "runs" / id / "run.json").unlink()
+    with suppress(RollyardError):
+        call(evaluations.resume_evaluation, id)
+    assert len(Client().episodes(id)) == 12
+
+
+def test_an_evaluation_that_is_resumed_with_no_finished_task_is_not_damaged():
+    run = call(evaluations.create_evaluation, {"env": [{"id": "/anywhere"}]}, 3)
+    RunFolder(run.id).end("stopped", None)
+    call(evaluations.resume_evaluation, run.id)
+    assert Client().diagnosis(run.id) == []
 
 
 def test_an_evaluation_that_fails_before_any_task_leaves_nothing(serve, folder):

@@ -21,8 +21,8 @@ from rollyard.records import Report, Run
 from rollyard.rl.task_results import record_results
 from rollyard.store.episode_format import SentEpisode
 from rollyard.store.episodes import file_name
-from rollyard.store.files import now
-from rollyard.store.runs import RunFolder
+from rollyard.store.files import Damaged, now
+from rollyard.store.runs import RECORD_DAMAGED, RunFolder
 
 EPISODES_FILE = file_name(0, 0)
 MAX_EPISODES_BYTES = 128 << 20
@@ -128,9 +128,11 @@ def update_evaluation(
 def resume_evaluation(caller: Caller, id: Text) -> EvaluationStatus:
     """Mark an evaluation that was interrupted as running again, so that its other tasks can be added."""
     folder = _find(caller, id)
-    state = folder.current().state
-    if state in ("running", "completed"):
-        raise Conflict(f"evaluation {folder.id} is {state}: there is nothing to resume")
+    run = folder.current()
+    if run.state in ("running", "completed"):
+        raise Conflict(f"evaluation {folder.id} is {run.state}: there is nothing to resume")
+    if run.reason == RECORD_DAMAGED:  # only the record says how much of the episodes' file to keep
+        raise Damaged(f"{folder.record} is missing or damaged, so the evaluation cannot be resumed: start a new one")
     folder.episodes.extend(EPISODES_FILE, folder.episode_bytes(), [])  # drops what a killed writer left
     folder.stop_request.unlink(missing_ok=True)
     folder.update(state="running", reason=None)

@@ -63,7 +63,10 @@ class Episodes:
                 raise Damaged(f"{self._path(name)} is cut short")
             file.truncate(offset)
             size = offset + file.write("".join(map(encode, rows)).encode())
-        flush(self._path(name))
+        if size:
+            flush(self._path(name))
+        else:
+            self._path(name).unlink()  # an empty file would count as cut short
         return size
 
     def stamp(self, name: str) -> tuple[Path, int, int] | None:
