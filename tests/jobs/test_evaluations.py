@@ -188,6 +188,16 @@ def test_tasks_whose_prompts_are_too_long_to_store_are_paired_by_those_prompts(s
     assert comparison.lost == []
 
 
+def test_a_comparison_says_when_episodes_are_lost(cli, run_eval, home):
+    first = run_eval(knows([]), "--group-size", 2)["id"]
+    second = run_eval(knows([]), "--group-size", 2)["id"]
+    [file] = home.glob(f"runs/{second}/episodes/*")
+    file.write_text(file.read_text().partition("\n")[2])
+    assert Client().compare(first, second).notes == ["B has lost 1 of its 24 episodes to a damaged file"]
+    file.unlink()
+    assert f"episodes of {second} are missing" in stderr_of(cli, "compare", first, second)
+
+
 def test_a_dropped_task_is_left_out_of_both_sides_and_other_rewards_are_named(serve):
     tasks = [{"prompt": f"Task {n}."} for n in range(6)]
     url = serve(Recorder(lambda request: str(number_in(request))))

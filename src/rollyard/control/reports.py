@@ -4,7 +4,7 @@ A reference to one is its id or name; or RUN, RUN@STEP or RUN@best. RUN means th
 one before training.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -65,6 +65,9 @@ def compare_evaluations(
     if first.reference == second.reference:
         raise InputError(f"both are {first.reference}: for a run before and after training, compare RUN@0 RUN")
     sides = [Side(each.reference, each.report.env, each.results()) for each in (first, second)]
+    for side in sides:
+        if not side.results:
+            raise NotFound(f"the episodes of {side.label} are missing or damaged, so it cannot be compared")
     comparison = compare(sides[0], sides[1], reward)
     notes = [*_notes("A", a, first), *_notes("B", b, second), *_notes_on_settings(first, second), *comparison.notes]
     if bare_name(first.report.env) != bare_name(second.report.env):
@@ -139,16 +142,19 @@ def _one_env(sides: Sequence[Sequence[StoredEvaluation]], env: str | None) -> li
     return chosen
 
 
-def _notes(letter: str, reference: str, evaluation: StoredEvaluation) -> list[str]:
-    """Say if an evaluation is not what its reference suggests."""
+def _notes(letter: str, reference: str, evaluation: StoredEvaluation) -> Iterator[str]:
+    """Say if an evaluation is unfinished, is older than its run's weights, or has lost episodes."""
     run = evaluation.run
+    report = evaluation.report
     if run.method == "eval":
-        is_partial = run.step < run.max_steps
-        return [f"{letter} has finished only {run.step} of its {run.max_steps} tasks"] if is_partial else []
-    if "@" not in reference and evaluation.report.step != run.step:
-        when = f"after step {evaluation.report.step}" if evaluation.report.step else "before training"
-        return [f"{letter} has reached step {run.step}, but was last evaluated {when}"]
-    return []
+        if run.step < run.max_steps:
+            yield f"{letter} has finished only {run.step} of its {run.max_steps} tasks"
+    elif "@" not in reference and report.step != run.step:
+        when = f"after step {report.step}" if report.step else "before training"
+        yield f"{letter} has reached step {run.step}, but was last evaluated {when}"
+    readable = sum(len(result.rewards) + result.dropped for result in evaluation.results())
+    if readable < report.episodes:
+        yield f"{letter} has lost {report.episodes - readable} of its {report.episodes} episodes to a damaged file"
 
 
 def _notes_on_settings(a: StoredEvaluation, b: StoredEvaluation) -> list[str]:
