@@ -17,6 +17,7 @@ import pytest
 from chat_servers import Recorder
 from cli_output import json_output, stderr_of, stdout_of
 from processes import ROLLYARD, eventually
+from stored_runs import write_run
 
 from rollyard import Client, Environment, Limits, Reward, RollyardError, Score, Unavailable, evaluate, train
 from rollyard.control import evaluations
@@ -304,6 +305,13 @@ def test_an_evaluation_that_is_resumed_with_no_finished_task_is_not_damaged():
     RunFolder(run.id).end("stopped", None)
     call(evaluations.resume_evaluation, run.id)
     assert Client().diagnosis(run.id) == []
+
+
+def test_many_evaluations_of_one_name_do_not_hide_a_later_run():
+    for _ in range(20):
+        call(evaluations.create_evaluation, {"name": "nightly", "env": [{"id": "/anywhere"}]}, 1)
+    trained = write_run("nightly")
+    assert Client().run("nightly").id == trained.id
 
 
 def test_an_evaluation_that_fails_before_any_task_leaves_nothing(serve, folder):

@@ -37,7 +37,7 @@ def find(caller: Caller, reference: str, *, write: bool = False) -> RunFolder:
     conditions = (runs.c.id == reference, runs.c.name == reference, runs.c.id.startswith(reference, autoescape=True))
     with transaction() as database:
         for condition in conditions:
-            query = runs.select().where(visible_to(caller), condition).order_by(runs.c.number)
+            query = runs.select().where(visible_to(caller), condition).order_by(runs.c.is_evaluation, runs.c.number)
             rows = database.execute(query.limit(_MAX_MATCHES_LISTED)).all()
             if rows:
                 break
@@ -46,7 +46,8 @@ def find(caller: Caller, reference: str, *, write: bool = False) -> RunFolder:
     if not write:  # an evaluation never hides a run from a reader, but nothing is stopped or deleted on a guess
         rows = [row for row in rows if not row.is_evaluation] or rows
     if len(rows) > 1:
-        raise InputError(f'"{reference}" could be any of these, oldest first: {", ".join(row.id for row in rows)}')
+        ids = ", ".join(row.id for row in sorted(rows, key=lambda row: row.number))
+        raise InputError(f'"{reference}" could be any of these, oldest first: {ids}')
     caller.require(rows[0].project, write=write)
     return RunFolder(rows[0].id, _as_indexed(rows[0]))
 
