@@ -1,6 +1,7 @@
 """The confidence interval of an evaluation, where the scores say little about their variance."""
 
 import math
+import statistics
 
 import pytest
 
@@ -36,6 +37,11 @@ def test_no_pass_in_twenty_allows_about_one_in_five():
 
 def test_an_ordinary_proportion_has_students_interval():
     assert interval_of_passes(127, 1000) == pytest.approx((0.106, 0.148), abs=5e-4)
+
+
+def test_four_tasks_have_the_t_of_the_tables():
+    half_width = 3.182 * statistics.stdev([1, 2, 3, 6]) / math.sqrt(4)
+    assert interval_of([1], [2], [3], [6]) == pytest.approx((3 - half_width, 3 + half_width), abs=1e-3)
 
 
 @pytest.mark.parametrize("tasks", [4, 10, 20, 64])

@@ -66,11 +66,9 @@ def _agresti_coull(proportion: float, count: int) -> tuple[float, float]:
 
 
 def _t_quantile(probability: float, degrees_of_freedom: int) -> float:
-    """A quantile of Student's t, by the Cornish-Fisher series. At 0.975 and 3 degrees of freedom it is within 1%."""
-    z = NormalDist().inv_cdf(probability)
-    first_order = (z**3 + z) / (4 * degrees_of_freedom)
-    second_order = (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees_of_freedom**2)
-    return z + first_order + second_order
+    from scipy.special import stdtrit  # which is slow to import
+
+    return float(stdtrit(degrees_of_freedom, probability))
 
 
 def pass_at(groups: Sequence[Group]) -> dict[str, dict[str, float]]:
