@@ -17,6 +17,7 @@ from rollyard.control.operation import Backend, threaded
 from rollyard.errors import Forbidden, InputError, NotFound, RollyardError
 from rollyard.jobs import prompting
 from rollyard.records import Message, Run
+from rollyard.store.episodes import is_evaluation
 from rollyard.store.prompting import write_export
 from rollyard.store.runs import RECORD_DAMAGED
 from rollyard.store.verification import OPTIMIZER, PROGRESS, TO_LOAD, damage_to, describe, inspect_checkpoint, refusal
@@ -104,7 +105,7 @@ async def _find_preamble(backend: Backend, run: Run, step: int) -> list[Message]
     page = await backend.call(results.list_episodes, run.id, step=step)
     for damage in page.damaged:
         log.warning("%s", damage)
-    training_episodes = [episode for episode in page.items if episode["id"].startswith("step") and episode["turns"]]
+    training_episodes = [episode for episode in page.items if not is_evaluation(episode["id"]) and episode["turns"]]
     preambles: list[list[Message]] = [episode["messages"][: episode["preamble"]] for episode in training_episodes]
     if preambles and all(preamble == preambles[0] for preamble in preambles):
         return preambles[0]

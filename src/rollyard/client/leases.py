@@ -6,15 +6,12 @@ from typing import Any, Self
 
 from rollyard.control import versions
 from rollyard.control.lease_connection import LeaseConnection, LeaseRequest
-from rollyard.control.names import version_name
+from rollyard.control.names import MAX_LEASE_TTL, MIN_LEASE_TTL, version_name
 from rollyard.control.operation import Backend
 from rollyard.errors import InputError, Unavailable
 from rollyard.protocols.openenv.frames import FrameError, WireObservation, action_from_message, decode_response, frame
 from rollyard.protocols.openenv.remote_session import parse_as
 from rollyard.records import Message, Missing, Outcome, ToolSchema
-
-_MIN_TTL_SECONDS = 1
-_MAX_TTL_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -37,8 +34,8 @@ class AsyncLease:
     """A leased session of a deployed version. Entering the `with` block pins the version and takes the lease."""
 
     def __init__(self, backend: Backend, env: str, args: Mapping[str, Any], ttl: float) -> None:
-        if not _MIN_TTL_SECONDS <= ttl <= _MAX_TTL_SECONDS:
-            raise InputError(f"ttl must be from {_MIN_TTL_SECONDS} to {_MAX_TTL_SECONDS} seconds, not {ttl}")
+        if not MIN_LEASE_TTL <= ttl <= MAX_LEASE_TTL:
+            raise InputError(f"ttl must be from {MIN_LEASE_TTL} to {MAX_LEASE_TTL} seconds, not {ttl}")
         self.env = env
         self._backend = backend
         self._args = args

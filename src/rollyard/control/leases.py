@@ -10,7 +10,7 @@ from rollyard.base.validation import Seconds
 from rollyard.control import versions
 from rollyard.control.instances.lease_registry import LeaseInfo, request_release, scan_pools
 from rollyard.control.instances.pool import current_pool
-from rollyard.control.names import DEFAULT_LEASE_TTL, version_name
+from rollyard.control.names import DEFAULT_LEASE_TTL, MAX_LEASE_TTL, MIN_LEASE_TTL, version_name
 from rollyard.control.operation import Caller, Limit, Page, Text, operation, paginate, threaded
 from rollyard.env.folder import Manifest
 from rollyard.errors import NotFound, TooLarge
@@ -31,7 +31,7 @@ async def acquire_lease(
     id: LeaseId,
     env: Text,
     holder: Text = "",
-    ttl: Annotated[float, Field(ge=1, le=3600)] = DEFAULT_LEASE_TTL,
+    ttl: Annotated[float, Field(ge=MIN_LEASE_TTL, le=MAX_LEASE_TTL)] = DEFAULT_LEASE_TTL,
     args: dict[str, Any] | None = None,
     tools: dict[str, dict[str, Any]] | None = None,
     timeout: Seconds | None = None,

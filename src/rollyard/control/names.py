@@ -10,6 +10,8 @@ from rollyard.errors import InputError
 DEFAULT_PROJECT = "default"
 DEFAULT_LEASE_TTL = 60
 """A lease's default time to live: the seconds without a frame or a heartbeat after which it expires."""
+MIN_LEASE_TTL = 1
+MAX_LEASE_TTL = 3600
 _PROJECT_PATTERN = r"[a-z0-9]+(?:-[a-z0-9]+)*"
 _MAX_PROJECT_LENGTH = 64
 

@@ -136,6 +136,11 @@ class Caller:
         if write and not self.write:
             raise Forbidden("this token can only read")
 
+    def require_administrator(self, action: str) -> None:
+        """Raise `Forbidden` unless the caller may change every project. The error names the `action`."""
+        if self.projects or not self.write:
+            raise Forbidden(f"only a token that can write to every project can {action}")
+
 
 @dataclass(frozen=True)
 class LocalBackend:

@@ -20,7 +20,7 @@ from rollyard.rl.comparison import Comparison, Side, compare
 from rollyard.rl.subsets import subsets
 from rollyard.rl.summaries import reports_by_env
 from rollyard.rl.task_results import TaskResult, evaluation_results
-from rollyard.store.episodes import file_name
+from rollyard.store.episodes import evaluation_files
 from rollyard.store.files import Damaged
 from rollyard.store.runs import RunFolder
 
@@ -87,15 +87,8 @@ async def before_and_after(backend: Backend, run: Run) -> dict[str, Comparison]:
 
 
 def evaluations_of(run: Run) -> list[StoredEvaluation]:
-    """A run's evaluations on environments, oldest first. A file is numbered by its report's place among its step's."""
-    found = []
-    counts: dict[int, int] = {}
-    for report in run.evals:
-        step = report.step or 0
-        if report.episodes:
-            found.append(StoredEvaluation(run, report, file_name(step, counts.get(step, 0))))
-        counts[step] = counts.get(step, 0) + 1
-    return found
+    """A run's evaluations on environments, oldest first."""
+    return [StoredEvaluation(run, report, file) for file, report in evaluation_files(run.evals).items()]
 
 
 def find_evaluations(caller: Caller, reference: str) -> list[StoredEvaluation]:

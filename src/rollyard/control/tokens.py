@@ -13,7 +13,7 @@ from pydantic import Field
 
 from rollyard.control.names import Project, checked_project
 from rollyard.control.operation import Caller, Limit, Page, Text, operation, paginate, threaded
-from rollyard.errors import Forbidden, NotFound
+from rollyard.errors import NotFound
 from rollyard.store.database import tokens, transaction
 from rollyard.store.files import now
 
@@ -45,7 +45,7 @@ def create_token(
     caller: Caller, name: Text, projects: Annotated[list[Project], Field(max_length=1000)], write: bool
 ) -> NewToken:
     """Create a token for the given projects or, if the list is empty, for all."""
-    _require_administrator(caller)
+    caller.require_administrator("manage tokens")
     token = Token(
         id=secrets.token_hex(4),
         name=name,
@@ -64,7 +64,7 @@ def create_token(
 @threaded
 def list_tokens(caller: Caller, cursor: Text | None = None, limit: Limit = 100) -> Page[Token]:
     """List tokens, including revoked ones."""
-    _require_administrator(caller)
+    caller.require_administrator("manage tokens")
     with transaction() as database:
         query = tokens.select().where(tokens.c.id > (cursor or "")).order_by(tokens.c.id).limit(limit + 1)
         rows = database.execute(query).all()
@@ -75,7 +75,7 @@ def list_tokens(caller: Caller, cursor: Text | None = None, limit: Limit = 100) 
 @threaded
 def revoke_token(caller: Caller, id: Text) -> Token:
     """Revoke a token. Revoking it again changes nothing."""
-    _require_administrator(caller)
+    caller.require_administrator("manage tokens")
     with transaction() as database:
         database.execute(tokens.update().where(tokens.c.id == id, tokens.c.revoked.is_(None)).values(revoked=now()))
         if row := database.execute(tokens.select().where(tokens.c.id == id)).first():
@@ -89,11 +89,6 @@ def authenticate(secret: str) -> Token | None:
         query = tokens.select().where(tokens.c.hash == _hash(secret), tokens.c.revoked.is_(None))
         row = database.execute(query).first()
     return _token_from_row(row) if row else None
-
-
-def _require_administrator(caller: Caller) -> None:
-    if caller.projects or not caller.write:
-        raise Forbidden("only a token that can write to every project can manage tokens")
 
 
 def _hash(secret: str) -> str:

@@ -10,7 +10,7 @@ from rollyard.base.venvs import Python, remove_unused
 from rollyard.control.instances import isolation, packages
 from rollyard.control.operation import Caller, operation, threaded
 from rollyard.env.folder import Manifest
-from rollyard.errors import Forbidden, RollyardError
+from rollyard.errors import RollyardError
 from rollyard.store.database import transaction, versions
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,7 @@ class Pruned:
 @threaded
 def prune_venvs(caller: Caller) -> Pruned:
     """Delete the cached venvs that no version needs and no instance is using."""
-    if caller.projects or not caller.write:
-        raise Forbidden("only a token that can write to every project can delete venvs, which projects share")
+    caller.require_administrator("delete venvs, which projects share")
     return Pruned(remove_unused(keep=_needed_venvs()))
 
 

@@ -25,7 +25,7 @@ from rollyard.control.instances import isolation, packages
 from rollyard.control.instances.instance import InstanceSpec
 from rollyard.control.instances.lease_registry import scan_pools
 from rollyard.control.instances.pool import current_pool
-from rollyard.control.names import Project, VersionName, checked_project
+from rollyard.control.names import MAX_LEASE_TTL, Project, VersionName, checked_project
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, paginate, threaded
 from rollyard.env.folder import MANIFEST, Manifest, read_manifest
 from rollyard.errors import Conflict, InputError, NotFound, Unavailable, suggest
@@ -253,7 +253,7 @@ async def _scratch_folder() -> AsyncIterator[Path]:
     def create() -> tuple[Path, Lock]:
         store = ensure_home() / "versions"
         store.mkdir(exist_ok=True)
-        with lock(store / "lock"):
+        with _lock_store():
             folder = Path(tempfile.mkdtemp(dir=store, suffix=".partial"))
             return folder, lock(folder)
 
@@ -299,7 +299,7 @@ async def _check_starts_and_resets(spec: InstanceSpec) -> None:
     lease_id = secrets.token_hex(8)
     try:
         while True:
-            lease = await pool.acquire(lease_id, spec, holder="deploy", ttl=3600, wait=60)
+            lease = await pool.acquire(lease_id, spec, holder="deploy", ttl=MAX_LEASE_TTL, wait=60)
             if lease.state == "active":
                 break
         response = await pool.send_frame(lease_id, frame("reset", {"task": 0, "seed": 0}))

@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import NormalDist, fmean
 
-from rollyard.records import Group, Missing
+from rollyard.records import EpisodeRecord, Group, Missing
 
 _MIN_TASKS_FOR_INTERVAL = 4
 _MIN_PASSES_AND_FAILS = 5
@@ -14,6 +14,16 @@ _ROUNDING = 1e-12
 
 _Estimator = Callable[[Sequence[float], int], float]
 """Takes one task's results, each 0 or 1, and k."""
+
+
+def values_by_reward(episodes: Iterable[EpisodeRecord]) -> dict[str, list[float]]:
+    """The values of each reward function, without its failures and without dropped episodes."""
+    values = defaultdict(list)
+    for episode in episodes:
+        for name, grade in episode.grades.items():
+            if episode.reward is not None and not isinstance(grade.value, Missing):
+                values[name].append(grade.value)
+    return dict(values)
 
 
 def interval(groups: Sequence[Group]) -> tuple[float, float] | None:
@@ -86,16 +96,13 @@ def _curves(groups: Sequence[Group], estimator: _Estimator) -> dict[str, dict[st
 
     The values of k are the powers of two up to the group size, and the group size itself.
     """
-    values: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))  # by reward, then by task
-    for task, group in enumerate(groups):
-        for episode in group:
-            for name, reward_value in episode.grades.items():
-                if episode.reward is not None and not isinstance(reward_value.value, Missing):
-                    values[name][task].append(reward_value.value)
+    by_reward = defaultdict(list)
+    for group in groups:
+        for name, attempts in values_by_reward(group).items():
+            by_reward[name].append(attempts)
 
     curves = {}
-    for name, by_task in values.items():
-        attempts_by_task = list(by_task.values())
+    for name, attempts_by_task in by_reward.items():
         is_binary = all(value in (0, 1) for attempts in attempts_by_task for value in attempts)
         if is_binary:
             curves[name] = _curve(attempts_by_task, estimator)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from typing import Any, NamedTuple
 from rollyard.env.main_rewards import has_full_reward
 from rollyard.env.task_rows import NOT_STORED
 from rollyard.env.tasks import Task
-from rollyard.records import Group, Missing
+from rollyard.records import Group
+from rollyard.rl.estimates import values_by_reward
 from rollyard.store.episode_format import restored
 from rollyard.store.episodes import file_name
 from rollyard.store.files import append_line, read_lines
@@ -61,21 +61,14 @@ def groups_in(episodes: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, Grou
 
 
 def task_result(first_id: str, group: Group) -> TaskResult:
-    by_function = defaultdict(list)
-    weights = {}
-    for episode in group:
-        for name, reward in episode.grades.items():
-            weights[name] = reward.weight
-            if episode.reward is not None and not isinstance(reward.value, Missing):
-                by_function[name].append(reward.value)
     return TaskResult(
         attempts=_attempts(first_id, group),
         seed=group[0].seed,
         row=_row(group),
         opening=digest(_opening(group)),
         rewards=group.rewards,
-        by_function=dict(by_function),
-        weights=weights,
+        by_function=values_by_reward(group),
+        weights={name: grade.weight for episode in group for name, grade in episode.grades.items()},
         dropped=len(group) - len(group.rewards),
     )
 

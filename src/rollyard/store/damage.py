@@ -4,14 +4,13 @@ import glob
 import os
 import re
 import sys
-from collections import Counter
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from rollyard.records import Run
-from rollyard.store.episodes import file_name, step_of
+from rollyard.store.episodes import evaluation_files, file_name, step_of
 from rollyard.store.files import Damaged, entries, is_partial
 from rollyard.store.integrity import MISSING
 from rollyard.store.runs import PROCESS_DIED, RECORD_DAMAGED, RunFolder
@@ -100,12 +99,7 @@ def episode_damage(
     if run.method == "rl":
         counts |= dict.fromkeys(file_name(finished) for finished in range(1, run.step + 1))
     counts |= {file_name(row["step"]): sum(row["fates"].values()) for row in metrics if "fates" in row}
-    reports_by_step: Counter[int] = Counter()
-    for report in run.evals:
-        evaluated_step = report.step or 0
-        if report.episodes:
-            counts[file_name(evaluated_step, reports_by_step[evaluated_step])] = report.episodes
-        reports_by_step[evaluated_step] += 1
+    counts |= {name: report.episodes for name, report in evaluation_files(run.evals).items()}
     wanted = {name: count for name, count in counts.items() if step_of(name) in steps and name not in skip}
     return [f"{file.relative_to(folder.path)} {problem}" for file, problem in folder.episodes.damage(wanted).items()]
 

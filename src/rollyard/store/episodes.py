@@ -7,7 +7,8 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollyard.errors import InputError
-from rollyard.records import Group
+from rollyard.records import Group, Report
 from rollyard.store.episode_format import FORMAT_1_KEYS, FORMAT_2_DEFAULTS, stored
 from rollyard.store.files import FORMAT, Damaged, decode, encode, entries, flush, is_partial, write_text
 from rollyard.store.integrity import MISSING
@@ -207,6 +208,18 @@ class Episodes:
 def file_name(step: int, evaluation: int | None = None) -> str:
     """The name, without its suffix, of the file for a step's episodes or for one of its evaluations."""
     return f"step-{step:06}" if evaluation is None else f"eval-{step:06}-{evaluation}"
+
+
+def evaluation_files(reports: Iterable[Report]) -> dict[str, Report]:
+    """Those of a run's reports that have episodes, by the name of their file. A step's files are numbered in order."""
+    files = {}
+    counts: Counter[int] = Counter()
+    for report in reports:
+        step = report.step or 0
+        if report.episodes:
+            files[file_name(step, counts[step])] = report
+        counts[step] += 1
+    return files
 
 
 def is_evaluation(name: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypedDict
 
 MISSING = "is missing"
+CORRUPT = "is cut short or corrupt"
 _GENERATION_TAG = re.compile(r"{%[-+]?\s*(end)?generation\s*[-+]?%}")
 """A tag that transformers adds to Jinja."""
 
@@ -55,7 +56,7 @@ def _format_damage(file: Path, *, thorough: bool) -> str | None:
         ".pt": _passes_zip_checksums if thorough else zipfile.is_zipfile,
     }
     check = checks.get(file.suffix)
-    return None if check is None or check(file) else "is cut short or corrupt"
+    return None if check is None or check(file) else CORRUPT
 
 
 def _is_json(file: Path) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, Literal
 from rollyard.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rollyard.store.adapters import CHAT_TEMPLATE, TOKENIZER_CONFIG, is_tokenizer_file, tokenizer_files
 from rollyard.store.files import Damaged, now, read_json, write_json
-from rollyard.store.integrity import MISSING, Fingerprint, damage_of, fingerprint
+from rollyard.store.integrity import CORRUPT, MISSING, Fingerprint, damage_of, fingerprint
 
 PROGRESS = "checkpoint.json"
 OPTIMIZER = "optimizer.pt"
@@ -79,7 +79,7 @@ def inspect_checkpoint(folder: Path, *, thorough: bool, thorough_for: Collection
     if ADAPTER_CONFIG in damage and progress.get("adapter_sha256") == _adapter_checksum(folder):
         del damage[ADAPTER_CONFIG]
     if not progress:
-        damage[PROGRESS] = "is cut short or corrupt" if PROGRESS in present else MISSING
+        damage[PROGRESS] = CORRUPT if PROGRESS in present else MISSING
     own = {*expected, PROGRESS}
     files = [name for name in present if name in own]
     strays = [name for name in present if name not in own]

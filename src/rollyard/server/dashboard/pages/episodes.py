@@ -20,7 +20,7 @@ from rollyard.store.runs import RunFolder
 _MAX_GROUP_EPISODES = 32
 _DEMONSTRATIONS_PER_PAGE = 12
 
-Kind = Literal["training", "held-out"]
+TaskSplit = Literal["training", "held-out"]
 
 
 async def list_episodes(request: PageRequest) -> View:
@@ -28,7 +28,7 @@ async def list_episodes(request: PageRequest) -> View:
     filter_types = {"step": Number, "outcome": Outcome, "fate": Fate, "min_reward": float, "max_reward": float}
     filters = {name: request.param(name, annotation) for name, annotation in filter_types.items()}
     filters["env"] = request.param("env")
-    kind = request.param("kind", Kind)
+    kind = request.param("kind", TaskSplit)
     order: EpisodeOrder = request.param("order", EpisodeOrder) or "played"
     if order != "played" and filters["step"] is None and run.method != "eval":  # sorting reads all that it sorts
         evaluated_steps = [report.step for report in run.evals if report.episodes]

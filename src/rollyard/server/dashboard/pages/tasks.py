@@ -10,24 +10,23 @@ from rollyard.errors import NotFound
 from rollyard.records import Run
 from rollyard.rl.summaries import reports_by_env
 from rollyard.rl.task_results import Attempts, training_attempts
-from rollyard.server.dashboard.pages.episodes import damage_at
+from rollyard.server.dashboard.pages.episodes import TaskSplit, damage_at
 from rollyard.server.dashboard.pages.request import PageRequest, View
 from rollyard.server.dashboard.pages.run_header import run_view
 from rollyard.store.files import Damaged
 from rollyard.store.runs import RunFolder
 
 Success = Literal["never", "sometimes", "always", "unscored"]
-Source = Literal["training", "held-out"]
 
 
 async def list_tasks(request: PageRequest) -> View:
     """List the training tasks over all steps, or the latest evaluation's, by how often they have succeeded."""
     run, folder = await request.find_run()
-    sources = get_args(Source) if run.method == "rl" else ("held-out",)
-    source = request.param("source", Source) if run.method == "rl" else None
-    source = source or sources[0]
-    latest = reports.evaluations_of(run)
-    latest = [each for each in latest if each.report.step == latest[-1].report.step]
+    sources = get_args(TaskSplit) if run.method == "rl" else ("held-out",)
+    chosen = request.param("source", TaskSplit)
+    source = chosen if chosen in sources else sources[0]
+    evaluations = reports.evaluations_of(run)
+    latest = [each for each in evaluations if each.report.step == evaluations[-1].report.step]
     if source == "training":
         attempts = await threaded(training_attempts)(folder, run.step)
     else:
