@@ -1,6 +1,6 @@
 """The program between a background run's output and its log. It copies its input, with control characters spelled out.
 
-It is a process of its own, so that it also gets what the run's child processes print, and the last words of a crash.
+It is a process of its own, so that it also gets what the run's child processes print, and the last output of a crash.
 """
 
 import codecs

@@ -27,7 +27,7 @@ from rollyard.store.runs import RunFolder
 
 @dataclass(frozen=True)
 class StoredEvaluation:
-    """One report, with the place of its episodes."""
+    """An evaluation's report, with its run and the name of the file that holds its episodes."""
 
     run: Run
     report: Report
@@ -46,7 +46,7 @@ class StoredEvaluation:
 @threaded
 def get_report(caller: Caller, run: Text, env: Text | None = None, by: Text | None = None) -> Report:
     """Get the report of an evaluation, or of RUN's latest or RUN@STEP's. `by` adds means by a field of the tasks."""
-    [evaluation] = _one_env([find_evaluations(caller, run)], env)
+    [evaluation] = _select_env([find_evaluations(caller, run)], env)
     if not by:
         return evaluation.report
     return replace(evaluation.report, by={by: subsets(evaluation.results(), by)})
@@ -61,7 +61,7 @@ def compare_evaluations(
 
     `env` chooses among a run's environments. `reward` names one reward function, to compare in place of the total.
     """
-    first, second = _one_env([find_evaluations(caller, a), find_evaluations(caller, b)], env)
+    first, second = _select_env([find_evaluations(caller, a), find_evaluations(caller, b)], env)
     if first.reference == second.reference:
         raise InputError(f"both are {first.reference}: for a run before and after training, compare RUN@0 RUN")
     sides = [Side(each.reference, each.report.env, each.results()) for each in (first, second)]
@@ -114,8 +114,8 @@ def bare_name(env: str | None) -> str:
     return (env or "").rpartition("/")[2].partition("@")[0]
 
 
-def _one_env(sides: Sequence[Sequence[StoredEvaluation]], env: str | None) -> list[StoredEvaluation]:
-    """From each side, the evaluation on `env`. Without one, the sides must leave no choice."""
+def _select_env(sides: Sequence[Sequence[StoredEvaluation]], env: str | None) -> list[StoredEvaluation]:
+    """From each side, the evaluation on `env`. Without `env`, only one environment may be possible."""
     if not env and all(len(side) == 1 for side in sides):
         return [side[0] for side in sides]
     if not env:
@@ -151,7 +151,7 @@ def _notes(letter: str, reference: str, evaluation: StoredEvaluation) -> Iterato
 
 
 def _notes_on_settings(a: StoredEvaluation, b: StoredEvaluation) -> list[str]:
-    """Name the settings, other than the model and its prompt, by which one side may have had it easier."""
+    """Name the settings, other than the model and its prompt, that differ and can change the rewards."""
     try:
         one, other = (RunFolder(each.run.id).settings() for each in (a, b))
     except Damaged:

@@ -1,6 +1,7 @@
 """An evaluation's means by a field of its tasks, such as their category."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -50,6 +51,6 @@ def _subset(results: Sequence[TaskResult]) -> Subset:
     )
 
 
-def _natural_order(value: str) -> tuple[bool, int, str]:
+def _natural_order(value: str) -> tuple[bool, float, str]:
     """Whole numbers by their size, then other texts, and the tasks with no value last."""
-    return value == NO_VALUE, len(value) if value.isdecimal() else 1 << 20, value
+    return value == NO_VALUE, len(value) if value.isdecimal() else math.inf, value

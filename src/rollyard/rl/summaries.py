@@ -1,4 +1,4 @@
-"""What the terminal, the dashboard and a notebook all say of runs, reports and comparisons."""
+"""The scores, tables and sentences that describe runs and evaluations in a terminal, the dashboard and notebooks."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -22,11 +22,11 @@ class RunScore(NamedTuple):
     """The result of the starting weights, if they were evaluated and this is a later one."""
     value: float | None
     caveat: str
-    """Empty, unless the value is not that of the run as it now is."""
+    """Says if the value is from an earlier step, or from an unfinished evaluation. Otherwise empty."""
 
 
 def run_scores(run: Run) -> list[RunScore]:
-    """The scores that stand for a run: one for each environment or, with no rewards, the loss on demonstrations.
+    """A run's headline scores: one for each environment or, with no rewards, the loss on demonstrations.
 
     They are never averaged, since environments have scales of their own.
     """
@@ -53,7 +53,7 @@ def _caveat(run: Run, report: Report) -> str:
 
 
 def checkpoint_score_label(run: Run, steps: Collection[int]) -> str:
-    """What the score is by which the checkpoints of these steps are ranked."""
+    """The name of the score that ranks the checkpoints of these steps."""
     envs = {report.env for report in run.evals if report.step in steps and report.reward is not None}
     if len(envs) > 1:
         return f"held-out reward, mean of {len(envs)} environments"

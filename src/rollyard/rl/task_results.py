@@ -44,7 +44,7 @@ class TaskResult:
     seed: int
     row: dict[str, Any] | None
     opening: str
-    """A hash of what the model was asked. It stands for the task where the row is not known."""
+    """A hash of the first user message. It identifies the task if its row or its prompt was not stored."""
     rewards: list[float]
     by_function: dict[str, list[float]]
     """The values of each reward function, in the episodes that were not dropped."""

@@ -94,7 +94,10 @@ def metrics_damage(folder: RunFolder, run: Run, metrics: Metrics) -> list[str]:
 def episode_damage(
     folder: RunFolder, run: Run, metrics: Metrics, steps: Container[int] = ALL_STEPS, skip: Container[str] = ()
 ) -> list[str]:
-    """What is wrong with the episode files of these steps, but for those in `skip`. It includes what reading met."""
+    """What is wrong with the episode files of these steps, except those in `skip`.
+
+    A damaged line in the middle of a file is named only if it has already been read through `folder`.
+    """
     counts: dict[str, int | None] = dict.fromkeys(folder.episodes.names())
     if run.method == "rl":
         counts |= dict.fromkeys(file_name(finished) for finished in range(1, run.step + 1))

@@ -41,7 +41,7 @@ class Episodes:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._met_damage: dict[str, str] = {}
+        self._read_errors: dict[str, str] = {}
         """What reading has found wrong, by file."""
         self._line_counts: dict[str, int] = {}
         """The number of lines in each file that was read to its end."""
@@ -149,7 +149,7 @@ class Episodes:
 
     def damage(self, expected: Mapping[str, int | None]) -> dict[Path, str]:
         """What is wrong with any of these files, given how many episodes each should hold, if that is known."""
-        problems = {name: self._met_damage.get(name) or self._shortfall(name, expected[name]) for name in expected}
+        problems = {name: self._read_errors.get(name) or self._truncation(name, expected[name]) for name in expected}
         return {self._path(name): problem for name, problem in problems.items() if problem}
 
     def files_after(self, step: int) -> list[Path]:
@@ -169,7 +169,7 @@ class Episodes:
                     yield count - 1, line
                 self._line_counts[name] = count
         except OSError as error:
-            self._met_damage[name] = f"cannot be read ({error.strerror})"
+            self._read_errors[name] = f"cannot be read ({error.strerror})"
 
     def _decoded(self, name: str, index: int, line: bytes) -> Iterator[dict[str, Any]]:
         """Yield the episode on a line, unless the line is damaged."""
@@ -178,11 +178,11 @@ class Episodes:
         except Damaged:
             row = {}
         if row.keys() >= FORMAT_1_KEYS and all(call.keys() >= {"name", "error"} for call in row["calls"]):
-            yield {"id": f"{name}:{index}", "step": step_of(name)} | row | _added_since(row)
+            yield {"id": f"{name}:{index}", "step": step_of(name)} | row | _format_2_defaults(row)
         else:
-            self._met_damage.setdefault(name, f"is damaged in line {index + 1}")
+            self._read_errors.setdefault(name, f"is damaged in line {index + 1}")
 
-    def _shortfall(self, name: str, expected: int | None) -> str | None:
+    def _truncation(self, name: str, expected: int | None) -> str | None:
         """Say if a file is missing or cut short, without reading much of it."""
         try:
             with self._path(name).open("rb") as file:
@@ -236,8 +236,8 @@ def _head_of(line: bytes) -> dict[str, Any] | None:
     return None
 
 
-def _added_since(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that a later format has added to a stored episode's."""
+def _format_2_defaults(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Default values for the keys that an episode of format 1 lacks."""
     return {key: default for key, default in FORMAT_2_DEFAULTS.items() if key not in row}
 
 

@@ -19,7 +19,7 @@ IDLE_SECONDS = 900
 """An episode that gets no reply for this long is ended, which releases its lease."""
 _MAX_LIVE_PLAYS = 32
 _MAX_KEPT_PLAYS = 256
-_SETTLE_SECONDS = 3
+_MAX_WAIT_SECONDS = 3
 
 
 class Play:
@@ -41,7 +41,7 @@ class Play:
         self._call_count = 0
         self._answer: asyncio.Future[Turn] | None = None
         self._one_at_a_time = anyio.Lock()
-        self._settled = asyncio.Event()
+        self._needs_reply_or_has_ended = asyncio.Event()
         self._task = asyncio.create_task(self._run(caller))
 
     @property
@@ -59,7 +59,7 @@ class Play:
         async with self._one_at_a_time:  # an agent may make several requests at once
             self.request = request
             self._answer = asyncio.Future()
-            self._settled.set()
+            self._needs_reply_or_has_ended.set()
             with anyio.move_on_after(IDLE_SECONDS):
                 return await self._answer
             raise RollyardError(f"it was ended after {IDLE_SECONDS // 60} minutes with no reply")
@@ -70,19 +70,19 @@ class Play:
         message = assistant_message(text, None, calls, first_id=self._call_count)
         self._call_count += len(calls)
         self.turn += 1
-        self._settled.clear()
+        self._needs_reply_or_has_ended.clear()
         self._answer.set_result(Turn(message))
 
-    async def settle(self) -> None:
+    async def wait_for_environment(self) -> None:
         """Wait a few seconds at most for the episode to need a reply, or to end."""
-        with anyio.move_on_after(_SETTLE_SECONDS):
-            await self._settled.wait()
+        with anyio.move_on_after(_MAX_WAIT_SECONDS):
+            await self._needs_reply_or_has_ended.wait()
 
     async def end(self) -> None:
         if not self.has_ended:
             self.failure = "you ended it, so it was not scored"
             self._task.cancel()
-            await asyncio.wait([self._task], timeout=_SETTLE_SECONDS)
+            await asyncio.wait([self._task], timeout=_MAX_WAIT_SECONDS)
 
     async def _run(self, caller: Caller) -> None:
         from rollyard.jobs import evaluation
@@ -97,7 +97,7 @@ class Play:
             log.exception("An episode of %s that was played by hand has failed", self.env)
             self.failure = "the server failed: its log says why"
         finally:
-            self._settled.set()
+            self._needs_reply_or_has_ended.set()
 
 
 class Plays:

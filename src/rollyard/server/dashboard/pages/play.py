@@ -21,7 +21,7 @@ async def start_play(request: PageRequest) -> str:
     task = request.param("task", Number) or 0
     seed = request.param("seed", Number) or 0
     play = request.plays.start(request.caller, str(version), task, seed, held_out=bool(request.param("held_out", bool)))
-    await play.settle()
+    await play.wait_for_environment()
     return f"/play/{play.id}"
 
 
@@ -43,7 +43,7 @@ async def send_reply(request: PageRequest) -> str:
         play.answer("", [function_call(tool, text)])
     else:
         play.answer(text, [])
-    await play.settle()
+    await play.wait_for_environment()
     return f"/play/{play.id}#end"
 
 
