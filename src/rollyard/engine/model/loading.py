@@ -22,7 +22,7 @@ from rollyard.config import ADAPTER_CONFIG, Settings
 from rollyard.engine.model import process_state
 from rollyard.engine.model.hardware import keep_freed_memory, pick_device, pick_dtype
 from rollyard.engine.model.language_model import LanguageModel
-from rollyard.engine.model.lora import LoraShape, load_onto
+from rollyard.engine.model.lora import LoraShape, load_onto, merge_adapter
 from rollyard.errors import InputError, one_line
 from rollyard.store.adapters import GENERATION_CONFIG, VOCABULARY_FILES, WeightLayout, read_chat_template, read_layout
 
@@ -104,7 +104,7 @@ def load(
         with _explaining_load_errors(name):
             adapted = load_onto(hf_model, name)
         # Merging is faster, but in bfloat16 it would round most of a small update away.
-        hf_model = adapted.merge_and_unload() if dtype == torch.float32 else adapted.get_base_model()
+        hf_model = merge_adapter(adapted) if dtype == torch.float32 else adapted.get_base_model()
     _check_tokens_have_embeddings(tokenizer_info.tokenizer, hf_model, base)
     if source:
         hf_model.name_or_path = settings.model  # which an adapter records as its base

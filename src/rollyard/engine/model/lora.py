@@ -1,12 +1,15 @@
-"""Adding a LoRA adapter to a model, and loading an adapter's weights."""
+"""Adding a LoRA adapter to a model, loading an adapter's weights, and merging them."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
@@ -59,7 +62,8 @@ def add_adapter(model: Any, shape: LoraShape) -> Any:
     layers = shape.saved_layers or _choose_layers(model, shape.targets)
     config = peft.LoraConfig(r=shape.rank, lora_alpha=shape.alpha, task_type="CAUSAL_LM", **deepcopy(layers))  # type: ignore[arg-type]
     try:
-        adapter = peft.get_peft_model(model, config).eval()
+        with _allowing_tied_layers():
+            adapter = peft.get_peft_model(model, config).eval()
     except peft.NoMatchingPeftModuleError as error:
         raise InputError(f"the adapter was made for another model: {one_line(error):.400}") from None
     if any(map(is_gated_experts, model.modules())):
@@ -137,18 +141,35 @@ def load_onto(model: Any, folder: str) -> Any:
     for name, tensor in saved.items():
         if f".{layer_name}." in name and name.endswith(".weight") and len(tensor) != len(embeddings.weight):
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
-    head = model.get_output_embeddings()
-    [head_name] = [name for name, module in model.named_modules() if module is head]
-    if head.weight is model.get_input_embeddings().weight and any(f".{head_name}.lora_" in name for name in saved):
-        # Merging the adapter into a tied head would change the embeddings too.
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = False
     try:
-        adapter = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        with _allowing_tied_layers():
+            adapter = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
     except RuntimeError as error:  # torch's error for a weight of the wrong shape
         raise InputError(f"the adapter in {folder} does not fit its base model: {one_line(error):.400}") from None
     keep_adapters_apart(model)
     return adapter
+
+
+def merge_adapter(adapter: Any) -> Any:
+    """Add a peft model's adapter to the base model's weights, and return the base model.
+
+    Adapted embeddings and an adapted LM head are untied first, or merging into one would change the other.
+    """
+    model = adapter.get_base_model()
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if isinstance(layer, BaseTunerLayer):
+            base_layer: Any = layer.get_base_layer()
+            base_layer.weight = torch.nn.Parameter(base_layer.weight.detach().clone())
+            model.config.tie_word_embeddings = False
+    return adapter.merge_and_unload()
+
+
+@contextmanager
+def _allowing_tied_layers() -> Iterator[None]:
+    """Hide peft's warning that an adapter on a tied layer is hard to merge. `merge_adapter` handles that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+        yield
 
 
 def load_adapter(adapter: Any, folder: Path) -> None:

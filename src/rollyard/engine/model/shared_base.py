@@ -1,7 +1,6 @@
 """Several LoRA adapters on one copy of a base model's weights."""
 
 import copy
-import warnings
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
@@ -26,6 +25,4 @@ def with_adapter(base: LanguageModel, lora: LoraShape, seed: int) -> LanguageMod
         vars(module).pop("forward", None)
 
     torch.default_generator.manual_seed(seed)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # of merging, which is never done here
-        return LanguageModel(hf_model, lora=lora, worker=base.worker, joined_weights=base.joined_weights)
+    return LanguageModel(hf_model, lora=lora, worker=base.worker, joined_weights=base.joined_weights)
