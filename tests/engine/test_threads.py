@@ -4,10 +4,14 @@ import subprocess
 import sys
 
 import pytest
+import tiny
 import torch
 
 from rollyard.engine.cpu import threads
 from rollyard.engine.cpu.threads import CpuUse, ThreadLimiter, read_cpu_use
+from rollyard.engine.model.language_model import LanguageModel
+from rollyard.engine.model.lora import LoraShape
+from rollyard.engine.model.shared_base import with_adapter
 
 
 class Machine:
@@ -52,3 +56,13 @@ def test_another_process_counts_as_load():
     before = read_cpu_use()
     subprocess.run([sys.executable, "-Sc", "import time\nwhile time.process_time() < 0.3: pass"], check=True)
     assert read_cpu_use().others_seconds - before.others_seconds > 0.2
+
+
+def test_an_adapter_that_is_made_on_a_busy_machine_gets_the_cores_back(monkeypatch):
+    machine = Machine(monkeypatch, max_threads=8)
+    base = LanguageModel(tiny.model("lfm2").requires_grad_(False))
+    machine.threads = 1  # as after another adapter's passes, while other processes had every core
+    model = with_adapter(base, LoraShape(2), seed=0)
+    model.backbone.register_forward_hook(lambda *_: machine.wait(load=0))
+    model.padded_states(torch.tensor([[3, 4]]))
+    assert machine.threads == 8

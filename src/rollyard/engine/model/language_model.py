@@ -52,14 +52,14 @@ class LanguageModel:
         autocast: torch.dtype | None = None,
         worker: WorkerThread | None = None,
         accelerate: bool = True,
-        joined_weights: JoinedWeightsCache | None = None,
+        base: "LanguageModel | None" = None,
     ) -> None:
         """Wrap a transformers model, and switch it to tree attention if it supports that.
 
         Args:
             autocast: The dtype of matrix products. The weights keep their own.
             accelerate: Whether to use the faster CPU layers. They hold on to the weights, which then cannot be sharded.
-            joined_weights: Those of another model, whose frozen parameters this one shares.
+            base: Another model, whose frozen parameters and `worker` this one shares.
         """
         self.hf_model = hf_model.eval()  # even in training: dropout would make the learner disagree with the sampler
         self.device: torch.device = hf_model.device
@@ -68,7 +68,9 @@ class LanguageModel:
         self.version = 0
         """The policy version, which samplers record for the tokens that they sample from these weights."""
         self._autocast = autocast
-        self._threads = ThreadLimiter(torch.get_num_threads() if self.device.type == "cpu" else 1)
+        # The base model's limiter may have lowered torch's number of threads, which a new one would keep as its limit.
+        max_threads = torch.get_num_threads() if self.device.type == "cpu" else 1
+        self._threads: ThreadLimiter = base._threads if base else ThreadLimiter(max_threads)
         self._cache_droppers: list[Callable[[], None]] = []
         self.backbone, self._head = backbone_and_head(hf_model, is_float32=self.is_float32)
         self._text_model = text_model_of(hf_model)
@@ -83,7 +85,7 @@ class LanguageModel:
         self.adapter: Any = add_adapter(hf_model, lora) if lora else None
         if lora:  # which may have replaced the output layer
             self.backbone, self._head = backbone_and_head(hf_model, is_float32=self.is_float32)
-        self.joined_weights = {} if joined_weights is None else joined_weights
+        self._joined_weights: JoinedWeightsCache = base._joined_weights if base else {}
         self._projections: list[Projection] = []
         self.is_fused = False
         """Whether the decoder layers have been replaced by `FusedLayer`s."""
@@ -242,7 +244,7 @@ class LanguageModel:
         for module in self.hf_model.modules():
             if module not in replaced and can_accelerate(module):
                 replaced.update(module.modules())
-                projections.append(Projection([module], self.joined_weights))
+                projections.append(Projection([module], self._joined_weights))
                 module.forward = projections[-1]
         for projection in projections:
             projection.drop_caches()
@@ -252,7 +254,7 @@ class LanguageModel:
     def _fuse_layers(self) -> dict[Any, FusedLayer]:
         """Fuse the decoder layers, unless that changes the model's output. Returns each one's replacement."""
         layers = filter(can_fuse, self._text_model.modules())
-        fused = {layer: FusedLayer(layer, self.joined_weights) for layer in layers}
+        fused = {layer: FusedLayer(layer, self._joined_weights) for layer in layers}
         if not fused:
             return {}
         expected, _ = self._self_test_tree_states()

@@ -25,4 +25,4 @@ def with_adapter(base: LanguageModel, lora: LoraShape, seed: int) -> LanguageMod
         vars(module).pop("forward", None)
 
     torch.default_generator.manual_seed(seed)
-    return LanguageModel(hf_model, lora=lora, worker=base.worker, joined_weights=base.joined_weights)
+    return LanguageModel(hf_model, lora=lora, worker=base.worker, base=base)
