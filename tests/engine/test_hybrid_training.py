@@ -121,7 +121,7 @@ def test_ranks_divide_the_rows_and_keep_an_example_of_one_row_whole():
     batch = [growing_episode(seed, 1) for seed in (0, 0, 2, 4, 6)]
     batch[1] = [batch[1][0], turn([*batch[1][1].context, 6], 9)]  # its first turn is also in the first episode's row
     planned = [
-        [(entry.example, entry.position) for entry in entries]
+        [(entry.example, entry.index_in_example) for entry in entries]
         for rank in range(2)
         for series in micro_batches(batch, model, SimpleNamespace(rank=rank, size=2), 12, keep_examples_whole=True)
         for entries in series.micro_batches

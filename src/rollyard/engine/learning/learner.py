@@ -24,7 +24,7 @@ from rollyard.engine.learning.interface import (
     default_micro_batch_tokens,
 )
 from rollyard.engine.learning.losses import LossInputs, needs_whole_examples, total_kl, total_loss
-from rollyard.engine.learning.micro_batches import Entry, Series, is_one_row, micro_batches
+from rollyard.engine.learning.micro_batches import Entry, Series, entries_by_example, is_one_row, micro_batches
 from rollyard.engine.learning.packed_batch import PackedBatch
 from rollyard.engine.learning.process_group import ProcessGroup, clip_gradients
 from rollyard.engine.learning.shared_prefix import SharedPrefix
@@ -50,7 +50,7 @@ class _RankTotals:
     def add_logprobs(self, entries: Sequence[Entry], logprobs: Tensor) -> None:
         values = iter(logprobs.tolist())
         for entry in entries:
-            self.logprobs[entry.example, entry.position] = list(islice(values, len(entry.sequence.targets)))
+            self.logprobs[entry.example, entry.index_in_example] = list(islice(values, len(entry.sequence.targets)))
 
 
 class LocalLearner:
@@ -260,16 +260,17 @@ class LocalLearner:
 
 def loss_at(objective: Objective, batch: Sequence[TrainingExample], logprobs: Sequence[list[float]]) -> float:
     """The objective's loss, without its KL term, at log-probabilities that a learner has given for the batch."""
-    values = torch.tensor([logprob for example in logprobs for logprob in example], requires_grad=True)
-    return total_loss(objective, _loss_inputs(_entries_of(batch), values)).item() / objective.divisor
+    loss, _ = _total_loss_at(objective, batch, logprobs, torch.device("cpu"))
+    return loss.item() / objective.divisor
 
 
-def _entries_of(batch: Sequence[TrainingExample]) -> list[Entry]:
-    return [
-        Entry(index, position, sequence)
-        for index, example in enumerate(batch)
-        for position, sequence in enumerate(example)
-    ]
+def _total_loss_at(
+    objective: Objective, batch: Sequence[TrainingExample], logprobs: Sequence[list[float]], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The summed loss at these log-probabilities, and the tensor of them in which it is differentiable."""
+    values = torch.tensor([logprob for example in logprobs for logprob in example], device=device, requires_grad=True)
+    entries = [entry for entries in entries_by_example(batch) for entry in entries]
+    return total_loss(objective, _loss_inputs(entries, values)), values
 
 
 def _of_trained_targets(entries: Sequence[Entry], values: Tensor) -> Tensor:
@@ -293,8 +294,7 @@ def _linearize(
     objective: Objective, batch: Sequence[TrainingExample], logprobs: Sequence[list[float]], device: torch.device
 ) -> tuple[float, list[TrainingExample]]:
     """The loss at these log-probabilities, and the batch with weights that give the cross-entropy the same gradient."""
-    values = torch.tensor([logprob for example in logprobs for logprob in example], device=device, requires_grad=True)
-    loss = total_loss(objective, _loss_inputs(_entries_of(batch), values))
+    loss, values = _total_loss_at(objective, batch, logprobs, device)
     [gradient] = torch.autograd.grad(loss, values)
     weights = iter((-gradient).tolist())
     weighted: list[TrainingExample] = [
@@ -311,6 +311,6 @@ def _by_example(batch: Sequence[TrainingExample], ranks: Sequence[_RankTotals]) 
     """Each example's log-probabilities, joined from the ranks and micro-batches that computed its sequences."""
     by_sequence = {key: logprobs for rank in ranks for key, logprobs in rank.logprobs.items()}
     return [
-        [logprob for position in range(len(example)) for logprob in by_sequence[index, position]]
-        for index, example in enumerate(batch)
+        [logprob for entry in entries for logprob in by_sequence[entry.example, entry.index_in_example]]
+        for entries in entries_by_example(batch)
     ]

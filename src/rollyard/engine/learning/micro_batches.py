@@ -26,8 +26,7 @@ class Entry(NamedTuple):
     """A sequence, with its place in the batch."""
 
     example: int
-    position: int
-    """The sequence's index within its example."""
+    index_in_example: int
     sequence: TokenSequence
 
 
@@ -53,6 +52,14 @@ class _Plan(NamedTuple):
     cost: float
 
 
+def entries_by_example(batch: Sequence[TrainingExample]) -> list[list[Entry]]:
+    """Each example's sequences, with their places in the batch."""
+    return [
+        [Entry(example_index, index, sequence) for index, sequence in enumerate(example)]
+        for example_index, example in enumerate(batch)
+    ]
+
+
 def micro_batches(
     batch: Sequence[TrainingExample],
     model: LanguageModel,
@@ -65,11 +72,7 @@ def micro_batches(
 
     On padded batches, an example stays whole only if it is one row, whatever `keep_examples_whole` says.
     """
-    units = [
-        [Entry(index, position, sequence) for position, sequence in enumerate(example)]
-        for index, example in enumerate(batch)
-        if example
-    ]
+    units = [entries for entries in entries_by_example(batch) if entries]
     if model.needs_padding:
         return [Series((), _padded_micro_batches(units, process_group, budget))]
     if not keep_examples_whole:
