@@ -1,4 +1,4 @@
-"""The forward pass of a mixture's experts with a LoRA adapter, which keeps the adapter apart from their weights.
+"""The forward pass of a mixture's experts with a LoRA adapter, which never merges it into their weights.
 
 peft adds the adapter to a copy of all the experts' weights, in every pass. That copy costs more than decoding a token,
 and in bfloat16 it rounds most of a small update away.
@@ -23,7 +23,7 @@ def is_gated_experts(module: Any) -> bool:
     return getattr(module, "has_gate", False) and not getattr(module, "has_post_expert_norm", True)
 
 
-def keep_adapters_apart(model: Any) -> None:
+def use_unmerged_expert_adapters(model: Any) -> None:
     """Replace peft's forward pass for all the adapted experts in a model."""
     for module in model.modules():
         if isinstance(module, ParamWrapper) and is_gated_experts(module.get_base_layer()):

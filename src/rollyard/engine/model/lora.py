@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 from rollyard.config import ADAPTER_WEIGHTS
-from rollyard.engine.model.expert_lora import is_gated_experts, keep_adapters_apart
+from rollyard.engine.model.expert_lora import is_gated_experts, use_unmerged_expert_adapters
 from rollyard.engine.model.parts import text_model_of
 from rollyard.errors import InputError, one_line, suggest
 
@@ -69,7 +69,7 @@ def add_adapter(model: Any, shape: LoraShape) -> Any:
     if any(map(is_gated_experts, model.modules())):
         # peft has shortened the names. On loading, it would take a bare "up_proj" for the experts at twice the rank.
         config.target_modules = list(adapter.targeted_module_names)
-    keep_adapters_apart(model)
+    use_unmerged_expert_adapters(model)
     return adapter
 
 
@@ -146,7 +146,7 @@ def load_onto(model: Any, folder: str) -> Any:
             adapter = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
     except RuntimeError as error:  # torch's error for a weight of the wrong shape
         raise InputError(f"the adapter in {folder} does not fit its base model: {one_line(error):.400}") from None
-    keep_adapters_apart(model)
+    use_unmerged_expert_adapters(model)
     return adapter
 
 

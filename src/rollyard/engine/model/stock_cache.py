@@ -37,11 +37,11 @@ class CacheSupport(NamedTuple):
     bytes_per_token: int = 0
 
     def row_bytes(self, length: int) -> int:
-        """At most the size of a row of this many tokens."""
+        """An upper bound on the size of a row of this many tokens."""
         return self.bytes_per_row + length * self.bytes_per_token
 
     def tokens_in(self, nbytes: int) -> int:
-        """The length of the longest row that fits in memory that is too small for some."""
+        """The length of the longest row that fits in `nbytes`. Some row must be too long for that."""
         return (nbytes - self.bytes_per_row) // self.bytes_per_token if nbytes >= self.bytes_per_row else 0
 
 

@@ -45,7 +45,7 @@ class PaddedDecoder:
         self._rows: dict[SequenceState, Row] = {}
         """The sequences that are being decoded. Between passes, a row lacks only its sequence's last token."""
         self.computed_tokens = 0
-        model.on_drop_caches(self._clear_cache)
+        model.on_drop_caches(self._drop_cache)
 
     @property
     def kept_bytes(self) -> int:
@@ -65,7 +65,7 @@ class PaddedDecoder:
             self._sample()
             self._evict(spare_bytes)
         except BaseException:
-            self._clear_cache()  # a pass changes its rows in place, layer by layer
+            self._drop_cache()  # a pass changes its rows in place, layer by layer
             raise
         self.computed_tokens += cached_model.computed_tokens
 
@@ -102,14 +102,14 @@ class PaddedDecoder:
             states = [segment.start.state for segment in segments if segment.start.state]
             rows = cached_model.extend(states, tokens) if states else cached_model.start(tokens)
             for segment, row in zip(segments, rows, strict=True):
-                self._keep(self._tree.ancestor(segment.prompt, row.length), row, is_waypoint=segment.is_cut)
+                self._keep(self._tree.ancestor(segment.prompt, row.length), row, is_intermediate=segment.is_cut)
             self._start_decoding()
             self._evict(spare_bytes)
 
     def _start_decoding(self) -> None:
         """Give a row to each sequence whose prompt has a state, at its last token or the one before."""
         for sequence, prompt in list(self._reading.items()):
-            start, _ = self._tree.resume(prompt)
+            start, _ = self._tree.last_state_and_next(prompt)
             if start.state and start.length >= prompt.length - 1:
                 self._rows[sequence] = start.state
                 self._tree.release(self._reading.pop(sequence))
@@ -119,7 +119,7 @@ class PaddedDecoder:
         segments: dict[Node, _Segment] = {}
         for sequence, prompt in self._reading.items():
             if self._support.extends:
-                start, end = self._tree.resume(prompt)
+                start, end = self._tree.last_state_and_next(prompt)
                 length = min(end.length, start.length + self._tokens_per_pass)
             else:
                 start, end = self._tree.root, prompt
@@ -169,15 +169,15 @@ class PaddedDecoder:
     def _set_aside(self, sequence: SequenceState) -> None:
         """Stop decoding a sequence, and keep its state for whatever goes on from it."""
         row = self._rows.pop(sequence)
-        self._keep(self._tree.insert(sequence.tokens[: row.length]), row, is_waypoint=True)
+        self._keep(self._tree.insert(sequence.tokens[: row.length]), row, is_intermediate=True)
 
-    def _keep(self, node: Node, row: Row, *, is_waypoint: bool) -> None:
+    def _keep(self, node: Node, row: Row, *, is_intermediate: bool) -> None:
         if not node.state:
-            self._tree.keep(node, row.snapshot(), self._support.row_bytes(row.length), is_waypoint=is_waypoint)
+            self._tree.keep(node, row.snapshot(), self._support.row_bytes(row.length), is_intermediate=is_intermediate)
 
     def _evict(self, spare_bytes: int) -> None:
         """Drop kept states until they fit, except those from which a prompt is being read."""
-        self._tree.evict(spare_bytes, {self._tree.resume(prompt)[0] for prompt in self._reading.values()})
+        self._tree.evict(spare_bytes, {self._tree.last_state_and_next(prompt)[0] for prompt in self._reading.values()})
 
     def _batches(self, row_lengths: Iterable[int]) -> list[list[int]]:
         """Group rows that can share a pass. Returns each batch's indexes, with the longest row first."""
@@ -203,7 +203,7 @@ class PaddedDecoder:
         lengths = [len(sequence.tokens) for sequence in sequences]
         return sum(len(batch) * self._support.row_bytes(lengths[batch[0]]) for batch in self._batches(lengths))
 
-    def _clear_cache(self) -> None:
+    def _drop_cache(self) -> None:
         self._tree = StateTree()
         self._reading.clear()
         self._rows.clear()

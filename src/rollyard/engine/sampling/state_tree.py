@@ -25,8 +25,8 @@ class Node:
     state: Row | None = None
     readers: int = 0
     """The number of sequences that are waiting for its state."""
-    is_waypoint: bool = False
-    """Whether its state is only for going on from, as at the end of a chunk of a long prompt or of a reply."""
+    is_intermediate: bool = False
+    """Whether its state is at the end of a chunk of a prompt or a reply, so that a later state can replace it."""
 
 
 class StateTree:
@@ -66,10 +66,10 @@ class StateTree:
         node.edge = node.edge[count:]
         return middle
 
-    def resume(self, node: Node) -> tuple[Node, Node]:
-        """Where to go on from to reach a node, and the next node on the way. This counts as a use.
+    def last_state_and_next(self, node: Node) -> tuple[Node, Node]:
+        """On the path to a node: the last node with a state, or else the root, and the node after that one.
 
-        The first is the node's nearest ancestor with a state, or else the root. If it has a state, both are itself.
+        If the given node has a state, it is returned as both. The state counts as recently used.
         """
         following = node
         while node.parent and not node.state:
@@ -79,18 +79,19 @@ class StateTree:
             self._sizes.move_to_end(node)
         return node, following
 
-    def keep(self, node: Node, state: Row, nbytes: int, *, is_waypoint: bool) -> None:
+    def keep(self, node: Node, state: Row, nbytes: int, *, is_intermediate: bool) -> None:
         """Give a state to a node that has none.
 
-        Of a run of waypoints only the last two stay. The last may lie past a stop string, whose reply ends before it.
+        Of consecutive intermediate states, only the last two stay. One would not do: the last may lie past a stop
+        string, at which its reply is cut.
         """
         node.state = state
-        node.is_waypoint = is_waypoint
+        node.is_intermediate = is_intermediate
         self._sizes[node] = nbytes
         self.nbytes += nbytes
         parent = node.parent
-        grandparent = parent.parent if parent and parent.is_waypoint else None
-        if is_waypoint and grandparent and grandparent.is_waypoint and len(grandparent.children) == 1:
+        grandparent = parent.parent if parent and parent.is_intermediate else None
+        if is_intermediate and grandparent and grandparent.is_intermediate and len(grandparent.children) == 1:
             self._drop_state(grandparent)
 
     def release(self, node: Node) -> None:
@@ -109,7 +110,7 @@ class StateTree:
     def _drop_state(self, node: Node) -> None:
         self.nbytes -= self._sizes.pop(node)
         node.state = None
-        node.is_waypoint = False
+        node.is_intermediate = False
         self._remove_if_unused(node)
 
     def _remove_if_unused(self, node: Node) -> None:

@@ -38,7 +38,7 @@ class TreeDecoder:
         self._running: list[SequenceState] = []
         self._has_preempted = False
         self.computed_tokens = 0
-        model.on_drop_caches(self._clear_cache)
+        model.on_drop_caches(self._drop_cache)
 
     def advance(self, sequences: Sequence[SequenceState]) -> None:
         """Run one forward pass, for as many of the sequences as fit, oldest first."""
@@ -55,7 +55,7 @@ class TreeDecoder:
             try:
                 draft_nodes = self._forward(cache, self._drafts(cache.capacity))
             except BaseException:
-                self._clear_cache()  # the tree has nodes whose rows were never written
+                self._drop_cache()  # the tree has nodes whose rows were never written
                 raise
             self._sample(cache, draft_nodes)
 
@@ -148,7 +148,7 @@ class TreeDecoder:
                 if not sequence.done and len(sequence.path) == len(sequence.tokens) and sequence.path[-1] in rows
             ]
 
-    def _clear_cache(self) -> None:
+    def _drop_cache(self) -> None:
         self._tree = TokenTree()
         self._cache = None
         for sequence in self._running:
