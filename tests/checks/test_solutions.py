@@ -19,15 +19,17 @@ def solution(episode):
     {body}
 
 tasks = [{{"prompt": f"Light lamp {{n}}.", "starts_on": n == {starts_on}}} for n in range(3)]
-env = Environment(tasks, world=Lamp, rewards=[lit], solution=solution)
+env = Environment(tasks, world=Lamp, rewards=[lit{more_rewards}], solution=solution)
 """
 SWITCH_ON = "episode.world.is_on = True"
 
 
 @pytest.fixture
 def findings(cli, tmp_path):
-    def check(body, starts_on=None):
-        folder = folders.write(tmp_path / "lamps", SOURCE.format(body=body, starts_on=starts_on))
+    def check(body, starts_on=None, more_rewards=""):
+        folder = folders.write(
+            tmp_path / "lamps", SOURCE.format(body=body, starts_on=starts_on, more_rewards=more_rewards)
+        )
         _, out, _ = cli("check", folder, "-o", "json")
         return [finding for finding in json.loads(out)["findings"] if finding["check"] == "solution"]
 
@@ -36,6 +38,10 @@ def findings(cli, tmp_path):
 
 def test_a_solution_that_works_is_no_finding(findings):
     assert findings(SWITCH_ON) == []
+
+
+def test_a_penalty_of_the_same_weight_is_full_at_its_own_max(findings):
+    assert findings(SWITCH_ON, more_rewards=", Reward(lambda episode: 0, name='penalty', max=0)") == []
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,8 @@ async def check_solutions(player: Player, tasks: Sequence[int]) -> list[Finding]
     task_set = player.tasks
     if not isinstance(task_set, LocalTaskSet) or not task_set.environment.solution:
         return []
+    if not (task_set.environment.rewards or task_set.environment.world):  # group rewards cannot judge one episode
+        return []
     limiter = anyio.Semaphore(_MAX_CONCURRENT_TASKS)
 
     async def try_task(task: int) -> _Trial:
@@ -67,7 +69,7 @@ async def check_solutions(player: Player, tasks: Sequence[int]) -> list[Finding]
     findings = []
     if failed := [trial.solved for trial in trials if trial.solved and not has_full_reward(trial.solved)]:
         message = "the reference solution does not earn full reward"
-        remedy = "Correct the solution or the reward, or take those tasks out"
+        remedy = "Correct the solution or the reward (declare its max, if that is not 1), or take those tasks out"
         findings.append(Finding("solution", "error", message, _evidence(failed, len(trials)), remedy))
     if passed := [trial.untouched for trial in trials if has_full_reward(trial.untouched)]:
         message = "doing nothing earns full reward"

@@ -44,6 +44,12 @@ def is_at_declared_max(episode: EpisodeRecord) -> bool | None:
 
 
 def has_full_reward(episode: EpisodeRecord) -> bool:
-    """Whether the main rewards are at their declared `max` or, with none declared, at 1 or more."""
-    is_at_max = is_at_declared_max(episode)
-    return (main_reward(episode) or 0) >= 1 if is_at_max is None else is_at_max
+    """Whether each main reward is at its declared `max` or, if it declares none, at 1 or more."""
+    rewards = _main_reward_values(episode)
+    return bool(rewards) and all(map(_is_full, rewards))
+
+
+def _is_full(reward: RewardValue) -> bool:
+    if isinstance(reward.value, Missing):
+        return False
+    return reward.value >= 1 if reward.max is None else is_at_maximum(reward.value, reward.max)
