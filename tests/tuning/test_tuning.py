@@ -247,6 +247,15 @@ def test_tpe_learns_to_keep_away_from_where_trials_fail(tune):
     assert second_half.count("completed") > 10
 
 
+def test_a_damaged_search_stops_neither_another_nor_the_list(tune, cli):
+    damaged = tune("space.x = [1]")
+    Path(damaged["folder"], "search.json").write_text("{")
+    whole = tune("space.x = [2]")
+    _, out, err = cli("searches", "list", "-o", "json")
+    assert [search["id"] for search in json.loads(out)] == [whole["id"]]
+    assert damaged["id"] in err
+
+
 def test_a_parameter_may_have_the_name_of_a_range_key(tune):
     search = tune("[space]\nx = 1\npool.low = [1, 2]\npool.max = 4")
     assert search["best"]["params"] == {"x": 1, "pool.low": 1, "pool.max": 4}

@@ -1,11 +1,15 @@
 """Operations that read and delete parameter searches. All searches belong to the default project."""
 
+import logging
 from dataclasses import replace
 
 from rollyard.control.names import DEFAULT_PROJECT
 from rollyard.control.operation import Caller, Limit, Page, Text, operation, paginate, threaded
 from rollyard.errors import NotFound
+from rollyard.store.files import Damaged
 from rollyard.store.searches import Search, SearchFolder
+
+log = logging.getLogger(__name__)
 
 
 @operation("GET", "/searches")
@@ -14,7 +18,13 @@ def list_searches(caller: Caller, cursor: Text | None = None, limit: Limit = 100
     """List searches, newest first. Each has its best trial, but not its list of trials."""
     ids = (id for id in SearchFolder.ids() if caller.can_read(DEFAULT_PROJECT) and (not cursor or id < cursor))
     page = paginate(ids, limit, str)
-    return Page([replace(SearchFolder(id).read(), trials=[]) for id in page.items], page.next)
+    searches = []
+    for id in page.items:
+        try:
+            searches.append(replace(SearchFolder(id).read(), trials=[]))
+        except Damaged as error:
+            log.warning("Search %s is left out: %s", id, error)
+    return Page(searches, page.next)
 
 
 @operation("GET", "/searches/{id}")

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from rollyard.base.home import ensure_home, home
 from rollyard.base.locks import lock, try_lock
 from rollyard.errors import Conflict
 from rollyard.records import Outcome, State
-from rollyard.store.files import append_line, now, read_json, read_lines, write_json
+from rollyard.store.files import Damaged, append_line, now, read_json, read_lines, write_json
 
 _DERIVED_FIELDS = ("folder", "best", "trials")
 """The fields of a `Search` that are computed on reading, and not stored in `search.json`."""
@@ -97,8 +97,11 @@ class SearchFolder:
 
     @classmethod
     def _newest_with(cls, digest: str) -> "SearchFolder | None":
-        folders = map(cls, cls.ids())
-        return next((folder for folder in folders if folder._read_fields()["digest"] == digest), None)
+        for folder in map(cls, cls.ids()):
+            with suppress(Damaged):  # which must not stop other searches
+                if folder._read_fields()["digest"] == digest:
+                    return folder
+        return None
 
     @classmethod
     def _create(cls, digest: str, search: Search) -> "SearchFolder":
