@@ -94,6 +94,8 @@ Method: TypeAlias = Literal["rl", "sft"]
 
 State: TypeAlias = Literal["queued", "running", "completed", "failed", "stopped"]
 """Where a run is in its life cycle."""
+LIVE_STATES = ("queued", "running")
+"""The states of a run that has not ended."""
 
 
 # The types that an environment's author works with
@@ -245,6 +247,8 @@ class InitialObservation:
     """The index in the conversation from which a simulated user writes the user's messages. None if there is none."""
     row: dict[str, Any] | None = None
     """The task's fields as JSON values, for the episode's record. The policy is not shown them."""
+    hidden_examples: Sequence[Message] = ()
+    """The examples that `show_examples = false` has taken out of `messages`. The rollout runner sets it."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """The curriculum, in whole runs of a tiny random model."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import folders
 import pytest
 
 from rollyard import Client, train
+from rollyard.rl.curriculum import Curriculum, CurriculumState
+from rollyard.rl.rollout.episode import GroupSpec
 
 pytestmark = pytest.mark.slow
 
@@ -42,3 +45,9 @@ def test_a_resumed_run_chooses_the_same_tasks(folder):
     resumed = Client().resume(short.id, max_steps=8)
     plain = train(folder, max_steps=8, **SETTINGS | {"curriculum": {}})
     assert tasks_of(resumed) == tasks_of(whole) != tasks_of(plain)
+
+
+def test_a_group_that_was_under_way_takes_the_usual_task_if_its_own_is_gone():
+    curriculum = Curriculum(CurriculumState(chosen={0: ("sums", 9), 1: ("sums", 2)}), explore=0.25, groups_per_batch=2)
+    usual = [GroupSpec(SimpleNamespace(name="sums", size=3), task, seed=0) for task in (0, 1)]
+    assert [spec.task for spec in curriculum.order(iter(usual), groups_started=2)] == [0, 2]

@@ -1,6 +1,7 @@
 """On-policy distillation, in whole runs of a tiny random model. Stock transformers gives the teacher's figures."""
 
 import json
+from math import nan
 from pathlib import Path
 from statistics import fmean
 
@@ -169,3 +170,45 @@ def test_another_tokenizer_is_refused_before_a_cluster_is_started(folder, other_
     with pytest.raises(InputError, match="has another tokenizer"):
         train(folder, teacher={"model": other_model}, cluster={"address": "local"})
     assert Client().runs() == []
+
+
+def test_a_teacher_of_examples_that_do_not_exist_is_refused(tmp_path, tiny_model):
+    folder = folders.letters(tmp_path / "plain", tiny_model)
+    with pytest.raises(InputError, match="no examples to hide"):
+        train(folder, show_examples=False, teacher={"weight": 1})
+    assert Client().runs() == []
+
+
+def test_an_adapter_from_another_machine_can_be_its_own_teacher(folder, tiny_model, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    teacher = peft.get_peft_model(load(tiny_model), config)
+    teacher.peft_config["default"].base_model_name_or_path = "/on/another/machine"
+    teacher.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    start = {"start_from": str(tmp_path / "adapter")}
+    run = train(folder, max_steps=1, checkpoints=start, show_examples=False, teacher={"weight": 1})
+    assert_scored_by(teacher, run, examples=EXAMPLES)
+
+
+def test_groups_that_only_a_teacher_gives_signal_are_not_refilled(tmp_path, tiny_model, other_model):
+    folder = folders.letters(tmp_path / "unpaid", tiny_model, "env = Environment(tasks, rewards=[lambda episode: 0])")
+    run = train(folder, max_steps=1, groups_per_batch=2, refill=4, teacher={"model": other_model})
+    assert Client().metrics(run.id)[0]["groups"] == 2
+
+
+def test_a_taught_run_stops_when_every_reward_fails(tmp_path, tiny_model, other_model):
+    folder = folders.letters(
+        tmp_path / "broken", tiny_model, "env = Environment(tasks, rewards=[lambda episode: None])"
+    )
+    run = Client().train(folder, patience=32, rewards={"metric_failure": 0}, teacher={"model": other_model})
+    assert (run.state, run.step) == ("failed", 3)
+
+
+def test_a_teachers_nan_stops_the_run(folder, other_model, serve, monkeypatch):
+    monkeypatch.setattr(FakeVllm, "_prompt_logprobs", lambda *call: [{token: {"logprob": nan}} for token in call[-1]])
+    with pytest.raises(RollyardError, match="not a finite number"):
+        train(folder, teacher={"url": serve(FakeVllm(other_model), allow_get=True)})
+
+
+def test_check_shows_the_prompt_without_hidden_examples(folder, cli):
+    assert "An example." in "".join(cli("check", folder)[1:])
+    assert "An example." not in "".join(cli("check", folder, "--no-show-examples")[1:])

@@ -6,7 +6,7 @@ import tiny
 
 from rollyard.config import Settings
 from rollyard.control import run_index, runs
-from rollyard.records import EpisodeRecord, Group, RewardValue, Run, Turn, TurnTokens, Usage
+from rollyard.records import LIVE_STATES, EpisodeRecord, Group, RewardValue, Run, Turn, TurnTokens, Usage
 from rollyard.rl.advantages import compute_advantages
 from rollyard.rl.evaluation import report_of, with_fates
 from rollyard.rl.metrics import step_metrics
@@ -65,7 +65,7 @@ def write_run(name, *, steps=(), evals=(), state="completed", prompt=None, held_
     folder.keep_checkpoints([])
     if held_out is not None:
         folder.record_held_out(held_out)
-    if state not in run_index.LIVE_STATES:
+    if state not in LIVE_STATES:
         folder.end(state, None)
     run_index.add(run, checked.env_ids)
     return folder

@@ -16,7 +16,7 @@ from rollyard.cli.terminal import err, print_json, print_lines, print_table, say
 from rollyard.cli.training import report_run
 from rollyard.config import Cluster
 from rollyard.errors import Conflict, InputError
-from rollyard.records import Fate, Outcome, Run, State
+from rollyard.records import LIVE_STATES, Fate, Outcome, Run, State
 from rollyard.rl.summaries import checkpoint_score_label
 
 if TYPE_CHECKING:
@@ -249,7 +249,7 @@ def stop(run: RunName, /, *, force: Force = False, output: Output = "table") -> 
     with client() as rollyard:
         record = _only_one(rollyard, run)
         unit = "task" if record.method == "eval" else "step"
-        if record.state in ("queued", "running"):
+        if record.state in LIVE_STATES:
             confirm(f"Stop run {record.id}, at {unit} {record.step} of {record.max_steps}?", force)
             record = rollyard.stop(record.id)
     if output == "json":
@@ -319,7 +319,7 @@ def delete(run: RunName, /, *, force: Force = False, output: Output = "table") -
     """
     with client() as rollyard:
         record = _only_one(rollyard, run)
-        if record.state in ("queued", "running"):
+        if record.state in LIVE_STATES:
             raise Conflict(f"run {record.id} is {record.state}: stop it first")
         what = (
             "evaluation {}, with its episodes"

@@ -9,13 +9,20 @@ from rich.table import Table
 from rollyard.checks.diagnosis import Diagnosis, time_spent
 from rollyard.cli.terminal import err, format_value, out, plain, print_fields, print_table, say
 from rollyard.records import InitialObservation, Message, Report, Run
-from rollyard.rl.summaries import all_keys, evaluation_label, report_rows, reports_by_env, run_scores, subset_rows
+from rollyard.rl.summaries import (
+    all_keys,
+    evaluation_label,
+    first_and_latest,
+    report_rows,
+    reports_by_env,
+    run_scores,
+    subset_rows,
+)
 
 if TYPE_CHECKING:
     from rollyard.checks.demonstrations import DemonstrationsReport
 
 _ROLE_STYLES = {"system": "dim", "user": "cyan", "assistant": "green", "tool": "magenta"}
-_MAX_LATER_EVALUATIONS = 3
 _MAX_PREVIEW_CHARS = 600
 _MAX_PREVIEW_MESSAGES = 4
 _MAX_PREVIEW_TOOLS = 10
@@ -138,8 +145,8 @@ def show_episode(episode: Mapping[str, Any], *, title: str = "", full: bool = Fa
 
 def show_evaluations(reports: Sequence[Report]) -> None:
     """Print a table for each environment, with its first evaluation and the latest few."""
-    for first, *later in reports_by_env(reports).values():
-        shown = [first, *later[-_MAX_LATER_EVALUATIONS:]]
+    for of_env in reports_by_env(reports).values():
+        shown = first_and_latest(of_env)
         say("")
         show_reports({evaluation_label(report): report for report in shown})
 

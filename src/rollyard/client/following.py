@@ -6,8 +6,7 @@ import anyio
 
 from rollyard.control import results, runs
 from rollyard.control.operation import Backend
-from rollyard.control.run_index import LIVE_STATES
-from rollyard.records import Run
+from rollyard.records import LIVE_STATES, Run
 
 _POLL_SECONDS = 0.3
 

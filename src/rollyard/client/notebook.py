@@ -13,12 +13,11 @@ from typing import Any
 from rollyard.records import EpisodeRecord, Report, Run
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.comparison import Comparison
-from rollyard.rl.summaries import evaluation_label, report_rows, reports_by_env, subset_rows, verdict
+from rollyard.rl.summaries import evaluation_label, first_and_latest, report_rows, reports_by_env, subset_rows, verdict
 
 _REDRAW_SECONDS = 0.5
 _MAX_LINES = 8
 _MAX_WARNINGS = 20
-_MAX_LATER_EVALUATIONS = 3
 
 
 @contextmanager
@@ -112,8 +111,8 @@ def _run_html(run: Run) -> str:
     parts = [_paragraph(f"{kind} {run.name or run.id} is {run.state}, at {unit} {run.step} of {run.max_steps}.")]
     if run.reason:
         parts.append(_paragraph(run.reason))
-    for env, (first, *later) in reports_by_env(run.evals).items():
-        shown = [first, *later[-_MAX_LATER_EVALUATIONS:]]
+    for env, of_env in reports_by_env(run.evals).items():
+        shown = first_and_latest(of_env)
         parts.append(_table([[env or "", *map(evaluation_label, shown)], *report_rows(shown)]))
     if run.weights:
         parts.append(_paragraph(f"The weights are in {run.weights}"))

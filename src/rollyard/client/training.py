@@ -20,7 +20,7 @@ import anyio
 from rollyard.base.validation import validate
 from rollyard.client import deploying, exporting, following
 from rollyard.config import Settings, load_settings
-from rollyard.control import results, run_index, runs
+from rollyard.control import results, runs
 from rollyard.control.names import checkpoint_name
 from rollyard.control.operation import Backend, LocalBackend, threaded
 from rollyard.env.folder import read_manifest
@@ -28,7 +28,7 @@ from rollyard.errors import InputError, NotFound, RollyardError, TooLarge
 from rollyard.jobs import evaluation, prompting
 from rollyard.jobs.planning import Job, system_prompt, with_deployed_version
 from rollyard.jobs.training import execute
-from rollyard.records import Report, Run
+from rollyard.records import LIVE_STATES, Report, Run
 from rollyard.rl.callbacks import Callback
 from rollyard.sft.dataset import with_run_length
 from rollyard.sft.formats import Demonstration, read_demonstrations
@@ -297,7 +297,7 @@ async def _follow(backend: Backend, run: Run, callback: Callback, *, log_offset:
     except anyio.get_cancelled_exc_class():
         with anyio.move_on_after(_STOP_TIMEOUT_SECONDS, shield=True), suppress(RollyardError):
             stopping = await backend.call(runs.stop_run, run.id)
-            if stopping.state in (*run_index.LIVE_STATES, "stopped"):
+            if stopping.state in (*LIVE_STATES, "stopped"):
                 _log_resume_hint(run.id)
         raise
     return await backend.call(runs.get_run, run.id)

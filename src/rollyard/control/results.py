@@ -18,7 +18,7 @@ from rollyard.control import run_index
 from rollyard.control.names import as_version
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, paginate, threaded
 from rollyard.errors import InputError, NotFound
-from rollyard.records import Fate, Outcome
+from rollyard.records import LIVE_STATES, Fate, Outcome
 from rollyard.store import logs
 from rollyard.store.damage import ALL_STEPS, damaged_files, episode_damage, log_damage, metrics_damage, stray_files
 from rollyard.store.episodes import EpisodeLine, file_name, is_evaluation, step_of_episode
@@ -110,7 +110,7 @@ def read_logs(
     folder = run_index.find(caller, run)
     # Read the state before the log: once the state says that the run has ended, the log is complete.
     current = folder.current()
-    has_ended = current.state not in run_index.LIVE_STATES
+    has_ended = current.state not in LIVE_STATES
     if folder.log.is_file():
         start = offset if tail is None else logs.tail_offset(folder.log, tail, search)
         page = logs.read_page(folder.log, start, search=search, over=has_ended)

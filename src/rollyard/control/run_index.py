@@ -14,11 +14,10 @@ import sqlalchemy as sa
 
 from rollyard.control.operation import Caller
 from rollyard.errors import InputError, NotFound, RollyardError, Unavailable
-from rollyard.records import Run, State
+from rollyard.records import LIVE_STATES, Run, State
 from rollyard.store.database import run_envs, runs, transaction
 from rollyard.store.runs import RunFolder
 
-LIVE_STATES = ("queued", "running")
 """The states of a run that has not ended."""
 
 _MAX_MATCHES_LISTED = 20

@@ -23,7 +23,7 @@ from rollyard.control import results, run_index, supervision
 from rollyard.control.names import checkpoint_name, with_project
 from rollyard.control.operation import Caller, Limit, Number, Page, Text, operation, paginate, threaded
 from rollyard.errors import Conflict, InputError, RollyardError
-from rollyard.records import Run, State
+from rollyard.records import LIVE_STATES, Run, State
 from rollyard.store.adapters import tokenizer_files
 from rollyard.store.damage import damaged_files, start_damage, teacher_damage
 from rollyard.store.database import run_envs, runs, transaction
@@ -151,7 +151,7 @@ def get_run(caller: Caller, run: Text) -> Run:
 def stop_run(caller: Caller, run: Text) -> Run:
     """Ask a run to checkpoint and stop. Its state stays `running` until it has done so."""
     folder = run_index.find(caller, run, write=True)
-    if folder.current().state in run_index.LIVE_STATES:
+    if folder.current().state in LIVE_STATES:
         folder.stop_request.touch()
         _stop_if_queued(folder)
     return folder.current()
@@ -361,7 +361,7 @@ def _lock_ended_run(folder: RunFolder, remedy: str) -> Lock:
             return read().state
         return "failed"
 
-    has_ended = state_from(folder.current) not in run_index.LIVE_STATES
+    has_ended = state_from(folder.current) not in LIVE_STATES
     lock = folder.claim(wait=_LOCK_RELEASE_WAIT_SECONDS) if has_ended else None
     if lock:
         if state_from(folder.read) != "queued":  # we hold the lock, so it is not running, whatever its state says

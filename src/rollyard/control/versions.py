@@ -30,6 +30,7 @@ from rollyard.control.operation import Caller, Limit, Number, Page, Text, operat
 from rollyard.env.folder import MANIFEST, Manifest, read_manifest
 from rollyard.errors import Conflict, InputError, NotFound, Unavailable, suggest
 from rollyard.protocols.openenv.frames import FrameError, decode_response, frame
+from rollyard.records import LIVE_STATES
 from rollyard.store import bundles
 from rollyard.store.database import transaction, versions
 from rollyard.store.files import flush, now
@@ -368,7 +369,7 @@ def _check_unused(wanted: VersionName, labels: set[str], leased_here: set[str], 
     `labels` are the versions to delete, and `leased_here` the versions that this process has leases on.
     """
     run_states = run_index.runs_using(labels)
-    live_runs = [id for id, state in run_states.items() if state in run_index.LIVE_STATES]
+    live_runs = [id for id, state in run_states.items() if state in LIVE_STATES]
     if live_runs:
         raise Conflict(f"{wanted} is being trained on: first stop {', '.join(live_runs)}")
     if force:

@@ -69,13 +69,16 @@ def local_sampler(model: "LanguageModel", settings: Settings) -> "LocalSampler":
     return LocalSampler(decoder, model.worker, timeout=settings.timeouts.sampler)
 
 
+def vllm_api_key() -> str | None:
+    return os.environ.get("VLLM_API_KEY")
+
+
 def vllm_sampler(settings: Settings, stack: AsyncExitStack, *, is_publisher: bool) -> VllmSampler:
     """Build a client of the vLLM server at `sampling.url`.
 
     `is_publisher` marks the one client that loads adapters on the server, and so unloads them when the stack closes.
     """
-    key = os.environ.get("VLLM_API_KEY")
-    sampler = VllmSampler(settings.sampling.url or "", api_key=key, timeout=settings.timeouts.sampler)
+    sampler = VllmSampler(settings.sampling.url or "", api_key=vllm_api_key(), timeout=settings.timeouts.sampler)
     stack.push_async_callback(sampler.aclose, unload=is_publisher)
     return sampler
 

@@ -84,7 +84,9 @@ async def play(job: Job, backend: Backend, policy: Policy, task: int, *, held_ou
             raise InputError(f"there is no task {task}: they are numbered from 0 to {tasks.size - 1}")
         if task < 0:
             raise InputError(f"there is no task {task}: they are numbered from 0")
-        runner = LocalRolloutRunner(policy, settings.rewards, system_prompt(settings), retry_delays=())
+        runner = LocalRolloutRunner(
+            policy, settings.rewards, system_prompt(settings), retry_delays=(), show_examples=settings.show_examples
+        )
         spec: GroupSpec[TaskSet] = GroupSpec(tasks, task, settings.seed)
         [episode] = await with_group_rewards(runner, spec, [await runner.play(spec, settings.seed)])
         return episode

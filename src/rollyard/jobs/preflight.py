@@ -23,11 +23,11 @@ from rollyard.jobs import assembly, prompting
 from rollyard.jobs.demonstrations import example_maker
 from rollyard.jobs.loader import LoadedEnvironment, open_single_environment
 from rollyard.jobs.planning import Job, system_prompt
-from rollyard.jobs.teacher import open_teacher
+from rollyard.jobs.teacher import check_teacher_differs, open_teacher
 from rollyard.protocols import local
 from rollyard.records import Finding, InitialObservation, TaskSet
 from rollyard.rl.callbacks import Callback
-from rollyard.rl.rollout.episode import LocalRolloutRunner, initial_observation_of
+from rollyard.rl.rollout.episode import LocalRolloutRunner, initial_observation_of, without_examples
 from rollyard.rl.teacher import Teacher
 from rollyard.rl.training.custom_functions import load_functions
 from rollyard.store.adapters import read_layout
@@ -76,8 +76,11 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
             await backend.aclose()  # stop a deployed version's idle instances, so that it is loaded afresh
             return (await open_single_environment(job, stack, backend)).training
 
+        def as_shown(initial: InitialObservation) -> InitialObservation:
+            return initial if settings.show_examples else without_examples(initial)
+
         async def initial_observation(tasks: TaskSet, task: int) -> InitialObservation:
-            return await initial_observation_of(tasks, task, prompt)
+            return as_shown(await initial_observation_of(tasks, task, prompt))
 
         if settings.env:
             callback.phase("Checking the environment")
@@ -92,7 +95,9 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
             behaviour = BehaviourChecks(player)
             findings += environment.findings
             findings += await behaviour.check(reopen, partial(_reimport, settings.env[0]))
-            preview = behaviour.preview
+            if behaviour.preview:
+                task, initial = behaviour.preview
+                preview = (task, as_shown(initial))
             episodes = player.episode_count
         can_play = not any(finding.check in ("episodes", "reset") and finding.level == "error" for finding in findings)
         if can_play and settings.sft.data:
@@ -177,6 +182,7 @@ async def _check_with_model(
     if checkpoint:
         await learner.restore(checkpoint, 0)
     runner = LocalRolloutRunner(policy, settings.rewards, prompt, show_examples=settings.show_examples)
+    await check_teacher_differs(settings, runner, [environment.training])
     tool_format = policy.template.describe_tool_format()
     dry_run_findings, measurements = await dry_run(
         settings, loaded.model, learner, runner, environment.training, callback, functions, tool_format, teacher

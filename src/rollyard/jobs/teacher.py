@@ -1,6 +1,6 @@
 """Opening a run's teacher: on a vLLM server, as the learner's own base model, or as a second model in this process."""
 
-import os
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from rollyard.engine.sampling.vllm_teacher import VllmTeacher
 from rollyard.errors import InputError
 from rollyard.jobs import assembly
 from rollyard.rl.callbacks import Callback
+from rollyard.rl.rollout.episode import RolloutRunner
 from rollyard.rl.teacher import Scorer, Teacher
 
 _PROBE = "A teacher's tokens: 1234567, naïve_name(x) == [y];\n\t答案 🙂"
@@ -33,14 +34,37 @@ async def open_teacher(
         score = None
     else:
         callback.phase("Loading the teacher")
-        source = checkpoint or teacher.model or start or settings.model
-        score = await _in_this_process(settings, str(source), own.tokenizer, stack)
+        if teacher.is_starting_weights and settings.lora_rank:  # the adapter may know its model by another path
+            score = await _in_this_process(settings, settings.model, stack, adapter=start)
+        else:
+            model = str(checkpoint or teacher.model or start or settings.model)
+            vocabulary = (await assembly.read_tokenizer_info(model)).tokenizer.get_vocab()
+            if not own.tokenizer.get_vocab().items() <= vocabulary.items():
+                raise _other_tokenizer(teacher.model or model, settings)
+            score = await _in_this_process(settings, model, stack)
     return Teacher(score, assembly.template(own, settings))
 
 
+async def check_teacher_differs(settings: Settings, runner: RolloutRunner[Any], training: Sequence[Any]) -> None:
+    """Raise `InputError` if the only thing to learn is the hidden examples, and no environment has any.
+
+    The gradient would be rounding noise, which Adam scales up to whole steps.
+    """
+    if not (settings.teacher.is_starting_weights and settings.teacher.share == 1):
+        return
+    for tasks in training:
+        if (await runner.initial_observation(tasks, 0)).hidden_examples:
+            return
+    raise InputError(
+        "the teacher would be the student itself: the environment has no examples to hide from the student, "
+        "or it has an agent, which builds its own prompts. Set teacher.model or teacher.url"
+    )
+
+
 async def _on_server(settings: Settings, url: str, tokenizer: Any, stack: AsyncExitStack) -> Scorer:
-    key = os.environ.get("VLLM_API_KEY")
-    server = VllmTeacher(url, settings.teacher.model, api_key=key, timeout=settings.timeouts.sampler)
+    server = VllmTeacher(
+        url, settings.teacher.model, api_key=assembly.vllm_api_key(), timeout=settings.timeouts.sampler
+    )
     stack.push_async_callback(server.aclose)
     text = _PROBE + "".join(tokenizer.all_special_tokens)
     if await server.encode(text) != tokenizer.encode(text, add_special_tokens=False):
@@ -48,11 +72,10 @@ async def _on_server(settings: Settings, url: str, tokenizer: Any, stack: AsyncE
     return server.logprobs
 
 
-async def _in_this_process(settings: Settings, source: str, tokenizer: Any, stack: AsyncExitStack) -> Scorer:
-    vocabulary = (await assembly.read_tokenizer_info(source)).tokenizer.get_vocab()
-    if not tokenizer.get_vocab().items() <= vocabulary.items():
-        raise _other_tokenizer(settings.teacher.model or source, settings)
-    loaded = await assembly.load(settings.model_copy(update={"model": source}), stack, trainable=False)
+async def _in_this_process(
+    settings: Settings, model: str, stack: AsyncExitStack, adapter: Path | None = None
+) -> Scorer:
+    loaded = await assembly.load(settings.model_copy(update={"model": model}), stack, trainable=False, adapter=adapter)
 
     from rollyard.engine.learning.learner import LocalLearner  # which imports torch
 

@@ -21,7 +21,7 @@ from rollyard.jobs.demonstrations import example_maker
 from rollyard.jobs.loader import open_task_sets
 from rollyard.jobs.planning import Job, system_prompt
 from rollyard.jobs.ray.connection import connected
-from rollyard.jobs.teacher import open_teacher
+from rollyard.jobs.teacher import check_teacher_differs, open_teacher
 from rollyard.records import Run, Sampler, TaskSet
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.loggers.metric_logger import MetricLogger, Tracker
@@ -107,6 +107,7 @@ async def _train(job: Job, backend: LocalBackend, folder: RunFolder, callback: C
         if settings.method == "sft":
             method = await _supervised_fine_tuning(settings, components, folder, callback)
         else:
+            await check_teacher_differs(settings, components.runner, components.training)
             method = ReinforcementLearning(settings, components, folder, callback, custom_functions, teacher)
 
         log.info("Run %s, in %s", folder.id, folder.path)

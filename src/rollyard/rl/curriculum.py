@@ -45,7 +45,7 @@ class Curriculum:
             if number >= groups_started:
                 chosen[number] = (spec.tasks.name, self._choose(spec))
             _, task = chosen.get(number, (None, spec.task))
-            yield replace(spec, task=task)
+            yield replace(spec, task=task) if _exists(task, spec) else spec
 
     def observe(self, groups: Sequence[Group], pending: Collection[int]) -> None:
         """Learn from a step's groups. `pending` has the numbers of the groups that are still under way."""
@@ -63,10 +63,14 @@ class Curriculum:
     def _choose(self, spec: GroupSpec[TaskListT]) -> int:
         under_way = {task for env, task in self._state.chosen.values() if env == spec.tasks.name}
         scores = self._state.scores.get(spec.tasks.name, {})
-        # The tasks may have become fewer since a run was stopped.
-        tasks = sorted(task for task in scores.keys() - under_way if task < (spec.tasks.size or task + 1))
+        tasks = sorted(task for task in scores.keys() - under_way if _exists(task, spec))
         weights = [scores[task] for task in tasks]
         # While few tasks are known to teach, more are looked for, so that those few are not learned by heart.
         share_of_known = min(1 - self._explore, sum(weights) / (sum(weights) + self._groups_per_batch))
         rng = Random(derive_seed(spec.seed, "curriculum"))
         return rng.choices(tasks, weights)[0] if rng.random() < share_of_known else spec.task
+
+
+def _exists(task: int, spec: GroupSpec[TaskListT]) -> bool:
+    """Whether the group's environment has this task. It may have lost some since the run was stopped."""
+    return spec.tasks.size is None or task < spec.tasks.size

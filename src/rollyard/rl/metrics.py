@@ -6,8 +6,9 @@ from dataclasses import asdict
 from statistics import fmean, quantiles
 from typing import Any
 
-from rollyard.records import Call, EpisodeRecord, Group, Missing, Report, ToolUse, Turn
+from rollyard.records import Call, EpisodeRecord, Group, Report, ToolUse, Turn
 from rollyard.rl.callbacks import failure_cause
+from rollyard.rl.estimates import values_by_reward
 from rollyard.rl.training.updates import UpdateMetrics
 
 _MAX_REPORTED_ERRORS = 5
@@ -17,20 +18,16 @@ _EVALUATION_ONLY_FIELDS = ("env", "step", "interval", "pass_at", "loss", "pass_a
 def summarise(episodes: Sequence[EpisodeRecord], *, env: str | None = None, step: int | None = None) -> Report:
     """Report the episodes' mean rewards, outcomes, tool use and commonest errors."""
     calls_by_tool = defaultdict(list)
-    values_by_reward = defaultdict(list)
     for episode in episodes:
         for call in episode.calls:
             calls_by_tool[call.name].append(call)
-        for name, reward_value in episode.grades.items():
-            if episode.reward is not None and not isinstance(reward_value.value, Missing):
-                values_by_reward[name].append(reward_value.value)
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     causes = Counter(failure_cause(episode) for episode in episodes if episode.error)
     return Report(
         episodes=len(episodes),
         dropped=len(episodes) - len(rewards),
         reward=fmean(rewards) if rewards else None,
-        rewards={name: fmean(values) for name, values in values_by_reward.items()},
+        rewards={name: fmean(values) for name, values in values_by_reward(episodes).items()},
         outcomes=dict(Counter(episode.outcome for episode in episodes)),
         tools={name: _tool_use(calls) for name, calls in calls_by_tool.items()},
         errors=dict(causes.most_common(_MAX_REPORTED_ERRORS)),

@@ -67,6 +67,12 @@ def reports_by_env(reports: Iterable[Report]) -> dict[str | None, list[Report]]:
     return by_env
 
 
+def first_and_latest(reports: Sequence[Report]) -> list[Report]:
+    """The evaluations that fit side by side in a table: the first, and the latest three."""
+    first, *later = reports
+    return [first, *later[-3:]]
+
+
 def evaluation_label(report: Report) -> str:
     """Say when in a run an evaluation took place."""
     if report.step is None:

@@ -1,7 +1,7 @@
 """Credit for each turn: a turn's advantage is the discounted reward that followed it, less a baseline.
 
 The baseline comes only from the group's other episodes, which do not depend on that turn's reply. So it adds no bias,
-however long the policy makes its episodes.
+however long the policy makes its episodes. A group reward is the exception, since it ties the episodes together.
 """
 
 from collections.abc import Sequence

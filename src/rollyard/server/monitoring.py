@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rollyard.control import run_index
 from rollyard.control.instances.pool import current_pool
 from rollyard.control.operation import threaded
+from rollyard.records import LIVE_STATES
 
 
 class ServerMetrics:
@@ -31,7 +32,7 @@ class ServerMetrics:
         live_runs = await threaded(run_index.refresh)()
         runs: Counter[str] = Counter(run.state for run in live_runs)
         leases: Counter[str] = Counter(lease.state for lease in current_pool().leases())
-        for state in run_index.LIVE_STATES:
+        for state in LIVE_STATES:
             self._runs.labels(state).set(runs[state])
         for state in ("queued", "starting", "active"):
             self._leases.labels(state).set(leases[state])

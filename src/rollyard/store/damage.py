@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from rollyard.records import Run
+from rollyard.records import LIVE_STATES, Run
 from rollyard.store.episodes import evaluation_files, file_name, step_of
 from rollyard.store.files import Damaged, entries, is_partial
 from rollyard.store.integrity import MISSING
@@ -111,7 +111,7 @@ def log_damage(folder: RunFolder, run: Run) -> list[str]:
     """Say if the log is missing, or lacks the line with which the run ended."""
     if not folder.log.is_file():
         return [f"{folder.log.name} {MISSING}"]
-    has_logged_end = run.state not in ("queued", "running") and run.reason not in (PROCESS_DIED, RECORD_DAMAGED)
+    has_logged_end = run.state not in LIVE_STATES and run.reason not in (PROCESS_DIED, RECORD_DAMAGED)
     if has_logged_end and f"Run {run.id} {run.state}".encode() not in _ending(folder.log, _ENDING_BYTES):
         return [f"{folder.log.name} is cut short"]
     return []

@@ -10,12 +10,11 @@ from rollyard.client import following, training
 from rollyard.config import load_settings
 from rollyard.control import runs
 from rollyard.control.operation import Backend
-from rollyard.control.run_index import LIVE_STATES
 from rollyard.env.folder import MANIFEST
 from rollyard.errors import InputError, RollyardError
 from rollyard.jobs import planning
 from rollyard.jobs.planning import Job
-from rollyard.records import Missing, Report, Run
+from rollyard.records import LIVE_STATES, Missing, Report, Run
 from rollyard.rl.callbacks import Callback
 from rollyard.store.runs import PROCESS_DIED
 from rollyard.tuning.plan import Plan

@@ -71,6 +71,7 @@ def load(
     source: str | None = None,
     start: Path | None = None,
     layout: WeightLayout | None = None,
+    adapter: Path | None = None,
 ) -> LoadedModel:
     """Load `settings.model`, which may be a whole model or, unless it is to be trained, an adapter.
 
@@ -81,6 +82,7 @@ def load(
         source: This machine's copy of the model's folder, if `settings.model` is a path on another machine.
         start: As for `read_tokenizer_info`.
         layout: That of the saved weights that will be restored. The model gets their class and adapted layers.
+        adapter: The folder of an adapter to put on the model, whichever base model that folder names.
     """
     device = pick_device(settings.device)
     dtype = pick_dtype(settings.dtype, device)
@@ -89,10 +91,11 @@ def load(
     weights_dtype = torch.float32 if is_mixed_precision else dtype
     name = source or settings.model
     base = _base_of(name)
+    tokenizer_info = read_tokenizer_info(name, adapter or start)
+    name = str(adapter or name)
     is_adapter = base != name
     if is_adapter and trainable:
         raise InputError(f"{name} is an adapter: train its base model, {base}, with checkpoints.start_from set to it")
-    tokenizer_info = read_tokenizer_info(name, start)
     with _explaining_load_errors(name):
         hf_model = _read_weights(
             base,

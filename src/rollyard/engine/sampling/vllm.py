@@ -54,7 +54,7 @@ class VllmSampler:
     """The `Sampler` for a vLLM server, which is given each version of the policy as a LoRA adapter."""
 
     def __init__(self, url: str, *, api_key: str | None, timeout: float) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._url = api_url(url)
         self._server = JsonClient(self._url, token=api_key, timeout=timeout, max_concurrency=_MAX_CONCURRENT_REQUESTS)
         self._load_lock = anyio.Lock()
         self.adapter = VllmAdapter("", 0)
@@ -176,7 +176,7 @@ class VllmSampler:
             raise Unavailable(f'the server answered from "{model}", the base model, in place of the adapter')
         if not tokens:
             raise Unavailable("the server gave no token ids: it must be a vLLM that has return_token_ids")
-        if len(logprobs) != len(tokens) or not all(_is_finite_number(logprob) for logprob in logprobs):
+        if len(logprobs) != len(tokens) or not all(is_finite_number(logprob) for logprob in logprobs):
             raise Unavailable("the server omits log-probabilities, without which the loss cannot be computed")
         if choice.get("prompt_token_ids") != list(request.prompt):
             raise Unavailable("the server changed the prompt's tokens")
@@ -214,5 +214,10 @@ def _top_logprobs(choice: dict[str, Any], count: int) -> list[dict[int, float]]:
     return top_logprobs
 
 
-def _is_finite_number(value: object) -> bool:
+def api_url(url: str) -> str:
+    """The URL of a vLLM server's API, whether or not the user wrote its /v1."""
+    return url.rstrip("/").removesuffix("/v1") + "/v1"
+
+
+def is_finite_number(value: object) -> bool:
     return (type(value) is int or type(value) is float) and math.isfinite(value)

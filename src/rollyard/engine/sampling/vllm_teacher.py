@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from rollyard.base.concurrency import gather
 from rollyard.base.http_client import JsonClient
 from rollyard.engine.learning.interface import TrainingExample
+from rollyard.engine.sampling.vllm import api_url, is_finite_number
 from rollyard.errors import RollyardError, Unavailable
 
 T = TypeVar("T")
@@ -18,8 +19,9 @@ class VllmTeacher:
     """A client that scores token ids. Any failure stops the run, as a step cannot do without its teacher."""
 
     def __init__(self, url: str, model: str | None, *, api_key: str | None, timeout: float) -> None:
-        base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._server = JsonClient(base_url, token=api_key, timeout=timeout, max_concurrency=_MAX_CONCURRENT_REQUESTS)
+        self._server = JsonClient(
+            api_url(url), token=api_key, timeout=timeout, max_concurrency=_MAX_CONCURRENT_REQUESTS
+        )
         self._model = model
 
     async def encode(self, text: str) -> list[int]:
@@ -55,7 +57,10 @@ class VllmTeacher:
 
         def read(choice: Any) -> list[float]:
             positions = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
-            return [float(by_id[str(token)]["logprob"]) for token, by_id in positions]
+            logprobs = [by_id[str(token)]["logprob"] for token, by_id in positions]
+            if not all(map(is_finite_number, logprobs)):
+                raise RollyardError("teacher.url: the server gave a log-probability that is not a finite number")
+            return logprobs
 
         return await self._complete(list(tokens), {"prompt_logprobs": 0}, read)
 

@@ -82,6 +82,7 @@ class _Transcript:
         self.simulated_user_from = initial.simulated_user_from
         self.row = initial.row
         self.tools = initial.tools
+        self.hidden_examples = initial.hidden_examples
         self.is_by_agent = initial.ask is not None
 
     def add(self, request: PolicyRequest, turn: Turn) -> None:
@@ -172,23 +173,8 @@ class LocalRolloutRunner:
         return scored
 
     async def initial_observation(self, tasks: TaskSet, task: int) -> InitialObservation:
-        initial, _ = self._with_examples_hidden(await initial_observation_of(tasks, task, self.system_prompt))
-        return initial
-
-    def _with_examples_hidden(self, initial: InitialObservation) -> tuple[InitialObservation, list[Message]]:
-        """The observation as the policy is to see it, and the examples that it leaves out. An agent's stays whole."""
-        if self.show_examples or initial.ask:
-            return initial, []
-        start = sum(message["role"] == "system" for message in initial.messages[: min(1, initial.preamble_length)])
-        examples = initial.messages[start : initial.preamble_length]
-        user_from = initial.simulated_user_from
-        shown = replace(
-            initial,
-            messages=[*initial.messages[:start], *initial.messages[initial.preamble_length :]],
-            preamble_length=start,
-            simulated_user_from=None if user_from is None else user_from - len(examples),
-        )
-        return shown, examples
+        initial = await initial_observation_of(tasks, task, self.system_prompt)
+        return initial if self.show_examples else without_examples(initial)
 
     async def _retry(self, attempt: Callable[[], Awaitable[T]], *, on: type[Exception]) -> T:
         """Call `attempt`, and again after each of `retry_delays` while it raises `on`."""
@@ -202,7 +188,8 @@ class LocalRolloutRunner:
         failure: Unavailable | None = None
         try:
             initial = await transcript.timed(session.reset(spec.task, spec.seed, self.system_prompt))
-            initial, transcript.hidden_examples = self._with_examples_hidden(initial)
+            if not self.show_examples:
+                initial = without_examples(initial)
             async with ConcurrentReplies(session) as replies:
                 outcome = await self._take_turns(session, replies, initial, transcript, policy_session)
             truncated_reply = next((turn.message for turn in transcript.turns if turn.cut), None)
@@ -311,3 +298,20 @@ async def initial_observation_of(tasks: TaskSet, task: int, system_prompt: str |
     finally:
         with anyio.CancelScope(shield=True):
             await session.close()
+
+
+def without_examples(initial: InitialObservation) -> InitialObservation:
+    """The observation with the environment's examples moved to `hidden_examples`. An agent's stays whole."""
+    if initial.ask:
+        return initial
+    preamble = initial.messages[: initial.preamble_length]
+    system = [message for message in preamble[:1] if message["role"] == "system"]
+    examples = preamble[len(system) :]
+    user_from = initial.simulated_user_from
+    return replace(
+        initial,
+        messages=[*system, *initial.messages[len(preamble) :]],
+        preamble_length=len(system),
+        simulated_user_from=None if user_from is None else user_from - len(examples),
+        hidden_examples=examples,
+    )

@@ -109,12 +109,14 @@ class EarlyStopping:
         for episode in episodes:
             _widen(state.reward_ranges, episode.env, _counted_rewards(episode))
         state.steps += 1
-        if all(_has_failed(episode) for episode in episodes):
+        have_all_failed = all(_has_failed(episode) for episode in episodes)
+        if have_all_failed:
             state.failed_steps_in_a_row += 1
         else:
             state.failed_steps_in_a_row = 0
 
-        if any(group.has_signal for group in groups):
+        # Failures that [rewards] gives a number can have signal, as from a teacher, but it is not progress.
+        if not have_all_failed and any(group.has_signal for group in groups):
             self.had_signal = True
             state.streak = Streak()
             return None

@@ -164,10 +164,14 @@ class ReinforcementLearning:
             for group in stale:
                 stale_groups.append(Group(replace(episode, fate="stale") for episode in group))
 
-            still_needed = batch_size - sum(group.has_signal for group in groups)
+            still_needed = batch_size - sum(map(self._will_have_signal, groups))
             still_allowed = batch_size + settings.refill - len(groups)
             wanted = min(still_needed, still_allowed)
         return groups, stale_groups
+
+    def _will_have_signal(self, group: Group) -> bool:
+        """Whether a group has signal from its rewards or, once it is taught, from the teacher."""
+        return group.has_signal or bool(self._teacher and group.rewards)
 
     async def _check_vllm(self, minibatches: Sequence[EpisodeMinibatch], version: int) -> None:
         """If a vLLM server did the sampling, raise unless it sampled from this version of the policy."""

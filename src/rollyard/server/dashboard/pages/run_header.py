@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from rollyard.control import admission, run_index
 from rollyard.control.operation import Caller, threaded
 from rollyard.errors import RollyardError
-from rollyard.records import Run
+from rollyard.records import LIVE_STATES, Run
 from rollyard.server.dashboard.pages.request import PageRequest, View, view
 from rollyard.store.runs import RunFolder
 from rollyard.store.verification import TO_RESUME, damage_to
@@ -29,7 +29,7 @@ async def run_view(request: PageRequest, template: str, run: Run, **values: Any)
 @threaded
 def _action(caller: Caller, run: Run) -> Action | None:
     folder = RunFolder(run.id)
-    if run.state in run_index.LIVE_STATES:
+    if run.state in LIVE_STATES:
         return None if folder.stop_request.exists() else Action("stop")
     if run.method == "eval":
         hint = f"To go on, repeat its command with --resume {run.id}"

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, get_args
 
-from rollyard.control import reports, run_index
+from rollyard.control import reports
 from rollyard.control.operation import Number, threaded
 from rollyard.errors import NotFound
-from rollyard.records import Run
+from rollyard.records import LIVE_STATES, Run
 from rollyard.rl.summaries import reports_by_env
 from rollyard.rl.task_results import Attempts, training_attempts
 from rollyard.server.dashboard.pages.episodes import TaskSplit, damage_at
@@ -105,7 +105,7 @@ def why_not_evaluated(run: Run, folder: RunFolder) -> str:
         return "It has no environment to be evaluated on."
     if held_out == [] or (held_out is None and run.state == "completed"):
         return "Its environment has no eval_tasks."
-    if run.state not in run_index.LIVE_STATES:
+    if run.state not in LIVE_STATES:
         return f"It {run.state} before it had finished an evaluation."
     if held_out is None:
         return "It has not started yet."
