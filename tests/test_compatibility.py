@@ -5,12 +5,16 @@ holds one in today's format.
 """
 
 import shutil
+import tomllib
 from pathlib import Path
 
+import anyio
 import pytest
 import surface
 
 from rollyard import Client
+from rollyard.control.operation import LocalBackend
+from rollyard.control.runs import resolve_settings
 from rollyard.control.tokens import authenticate
 from rollyard.rl.task_results import training_attempts
 from rollyard.store.runs import RunFolder
@@ -74,6 +78,13 @@ def test_the_first_releases_evaluations_can_be_compared_rescored_and_exported(cl
     assert sum(task.scored for task in training_attempts(RunFolder(run.id), run.step)) == 12
     _, _, err = cli("runs", "episodes", "first", "--format", "openai")
     assert "The first release stored no tools" in err
+
+
+def test_a_dry_run_gives_a_client_of_the_first_release_only_keys_that_it_knows(client):
+    [stored] = Path("home/runs").glob("*/settings.toml")
+    settings = tomllib.loads(stored.read_text())
+    resolved = anyio.run(LocalBackend().call, resolve_settings, settings)
+    assert resolved == settings
 
 
 @pytest.fixture

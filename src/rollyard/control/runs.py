@@ -39,6 +39,10 @@ log = logging.getLogger(__name__)
 MAX_DEMONSTRATIONS_BYTES = 128 << 20
 """The max size, in bytes, of the demonstrations that can be sent to a server."""
 _LOCK_RELEASE_WAIT_SECONDS = 15
+_KEYS_SINCE_0_2 = {
+    *("advantage", "credit", "curriculum", "discount", "kl_reference", "lora_alpha", "lora_targets", "method"),
+    *("optimizer", "sft", "show_examples", "teacher", "tensorboard", "updates_per_batch"),
+}
 
 Steps = Annotated[int, Field(gt=0, lt=1 << 31)]
 
@@ -76,12 +80,17 @@ def submit_sft_run(
 @operation("POST", "/settings")
 @threaded
 def resolve_settings(caller: Caller, settings: dict[str, Any]) -> dict[str, Any]:
-    """Get the settings that a run would have, without starting it. Environment folders are left as they are."""
+    """Get the settings that a run would have, without starting it. Environment folders are left as they are.
+
+    A key that is newer than version 0.1, whose clients refuse unknown keys, is left out if it has its default.
+    """
     from rollyard.control import admission
 
     given = validate(Settings, settings).with_dependent_defaults()
     client_folders = [id for id in given.env_ids if caller.on_server and id.startswith("/")]
-    return admission.admit(caller, given, undeployed=client_folders).settings.as_values()
+    values = admission.admit(caller, given, undeployed=client_folders).settings.as_values()
+    defaults = Settings().as_values()
+    return {key: value for key, value in values.items() if key not in _KEYS_SINCE_0_2 or value != defaults[key]}
 
 
 @operation("POST", "/runs/{run}/resume")
