@@ -18,12 +18,12 @@ from rollyard.base.event_loop import block_on
 from rollyard.config import Settings
 from rollyard.control import runs
 from rollyard.control.operation import Caller, LocalBackend
-from rollyard.jobs.recording import Recording
+from rollyard.jobs.evaluation_recording import Recording
 from rollyard.records import Call, EpisodeRecord, Group, RewardValue, Turn, TurnTokens, Usage
 from rollyard.rl.advantages import compute_advantages
 from rollyard.rl.evaluation import with_fates
 from rollyard.rl.metrics import step_metrics, summarise
-from rollyard.rl.task_results import record_step
+from rollyard.rl.task_results import append_group_summaries
 from rollyard.rl.training.updates import UpdateMetrics
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
@@ -92,7 +92,7 @@ def write_run(steps):
         for step in range(1, steps + 1):
             groups = random.sample(all_groups, 4)
             folder.episodes.add(step, groups)
-            record_step(folder, step, groups)
+            append_group_summaries(folder, step, groups)
             metrics = step_metrics(step, step, groups, [], UpdateMetrics(), sampling_seconds=3, training_seconds=3)
             folder.add_metrics(metrics | {"perfect": 0, "logprob_gap": 1e-5, "drift": None})
             print(f"step {step} reward {metrics['reward']}", file=log)

@@ -88,9 +88,11 @@ class SandboxedServer:
         command += ["--size", DISK_BYTES, "--tmpfs", home]
         command += ["--bind", venvs, home / "cache/venvs"]
         command += ["--unshare-pid", "--proc", "/proc", "--die-with-parent"]
-        command += ["sh", "-c", 'while read _; do "$@" & done', "sh"]  # starts a server for each line of input
+        # For root, bubblewrap covers parts of /proc, and the kernel then lets no sandbox inside mount one of its own.
+        setup = "mount -t proc proc /proc" if os.getuid() == 0 else ":"
+        command += ["sh", "-c", f'{setup}; while read _; do "$@" & done', "sh"]  # a server for each line of input
         command += [*ROLLYARD, "server", "--port", port, "--slots", 3, "--model", model]
-        variables = os.environ | {"ROLLYARD_HOME": str(home)}
+        variables = os.environ | {"ROLLYARD_HOME": str(home), "ROLLYARD_SANDBOX": "bubblewrap"}
         self.bwrap = subprocess.Popen([str(part) for part in command], stdin=subprocess.PIPE, bufsize=0, env=variables)
         self.start_server()
         shell = self.processes()[1]

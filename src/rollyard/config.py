@@ -48,6 +48,8 @@ ToolFormat = Literal[
 ]
 
 LOSSES = ("importance_sampling", "ppo", "cispo", "gspo")
+EPISODE_LEVEL_LOSSES = ("gspo",)
+"""The losses that have one term for each episode, where the others have one for each token."""
 ADVANTAGES = ("centered", "normalized", "leave_one_out")
 BUILT_IN_FUNCTIONS = {"loss": LOSSES, "advantage": ADVANTAGES}
 """The built-in choices for each key that can also name a user's function, as file.py:function."""
@@ -90,7 +92,7 @@ class Sampling(StrictModel):
     template: dict[str, Any] = {}
     """Variables for the chat template, such as enable_thinking = false."""
     tool_format: ToolFormat = "auto"
-    """The format of tool calls. "auto" detects it from the chat template. "written" describes the tools in the prompt. Runs of earlier releases have "auto_v1", which detects only their three formats."""
+    """The format of tool calls. "auto" detects it from the chat template. "written" is prompted tools: Rollyard, not the template, describes them in the prompt. Runs of version 0.1 have "auto_v1", which detects only its three formats."""
     url: Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")] | None = None
     """The URL of a vLLM server that samples the rollouts for training. Its API key, if any, comes from VLLM_API_KEY."""
 
@@ -149,7 +151,7 @@ class Evaluation(StrictModel):
     group_size: Count = 1
     """Episodes per evaluation task. This is the largest k of pass@k."""
     base_model: bool = True
-    """Evaluate the starting weights (those of start_from, if it is set) before the first step, as a baseline."""
+    """Whether to evaluate before the first step, as a baseline. With start_from, that evaluates its weights."""
 
     _not_blank = field_validator("env", mode="before")(not_blank)
 
@@ -201,7 +203,7 @@ class Curriculum(StrictModel):
     enabled: bool = False
     """Play the tasks whose groups have lately had signal more often than the rest."""
     explore: Annotated[float, Field(gt=0, le=1)] = 0.25
-    """The least share of groups that take the next task in the usual order, whatever its record."""
+    """The least share of groups that take the next task in the usual order, whether or not that task has had signal."""
 
 
 class Teacher(StrictModel):
@@ -339,7 +341,7 @@ class Settings(RolloutSettings):
     advantage: str = "centered"
     """The advantage estimator: centered (Dr. GRPO), normalized (GRPO), leave_one_out (RLOO), or your own, as file.py:function."""
     credit: Literal["episode", "turn"] = "episode"
-    """Credit assignment: "episode" gives all of an episode's turns one advantage, and "turn" gives each that of what followed it."""
+    """Credit assignment: "episode" gives all of an episode's turns one advantage, and "turn" gives each turn its own, from its discounted reward-to-go."""
     discount: Annotated[float, Field(ge=0, le=1)] = 1
     """The discount factor (gamma) of credit = "turn": a reward that comes N turns after a turn counts for it times discount to the power of N."""
     updates_per_batch: Count = 1
@@ -445,8 +447,8 @@ class Settings(RolloutSettings):
         for name, is_used in (by_token | {"[curriculum]": self.curriculum.enabled}).items():
             if is_used and self.method == "sft":
                 raise InputError(f'{name} is for reinforcement learning, and does nothing with method = "sft"')
-            if by_token.get(name) and self.loss == "gspo":
-                raise InputError(f"{name} gives an episode several advantages, and gspo takes only one")
+            if by_token.get(name) and self.loss in EPISODE_LEVEL_LOSSES:
+                raise InputError(f"{name} gives an episode several advantages, and {self.loss} takes only one")
         if self.credit == "turn" and self.advantage not in ("centered", "leave_one_out"):
             raise InputError('credit = "turn" has its own baselines: advantage must be "centered" or "leave_one_out"')
         if self.credit != "turn" and self.discount != 1:

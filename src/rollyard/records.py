@@ -301,8 +301,8 @@ class EpisodeResult:
 
     outcome: Outcome
     """The outcome passed to `finish`, or `constraint_failure` in two cases: a truncated last reply broke a constraint;
-    or a reward function failed after one of the policy's tool calls had timed out. The policy is blamed for that, or it
-    could escape its score by breaking the world."""
+    or a reward function failed after one of the policy's tool calls had timed out. If that episode were dropped, the
+    policy could avoid a low reward by making a tool hang."""
     grades: dict[str, RewardValue] = field(default_factory=dict)
     """The result of each reward function, by name."""
     calls: list[Call] = field(default_factory=list)
@@ -504,7 +504,7 @@ class EpisodeRecord:
     """How much better the episode was than the rest of its group. Training sets it."""
     fate: Fate | None = None
     row: dict[str, Any] | None = None
-    """The task's fields. This and the next four are None if they are not known, as in the first release's episodes."""
+    """The task's fields. An episode stored in format 1 has no `row`, `tools`, `reply`, `constraint` or `ended_by`."""
     tools: list[ToolSchema] | None = None
     """The tools that the policy was offered."""
     reply: str | None = None
@@ -512,7 +512,7 @@ class EpisodeRecord:
     constraint: str | None = None
     """The name of the constraint that a reply broke."""
     ended_by: Outcome | None = None
-    """The outcome before the rewards ran. It differs from `outcome` if one of them failed."""
+    """The outcome before the reward functions ran. It differs from `outcome` if one of them failed."""
     changed_fields: dict[str, Any] | None = None
     """The fields of the task that the environment's code set during the episode, if any."""
     by_agent: bool = False

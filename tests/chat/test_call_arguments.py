@@ -47,7 +47,7 @@ def test_tags_in_an_argument_are_text(call_format, text, opening):
 @pytest.mark.parametrize("call_format", V1_FORMATS)
 def test_no_part_of_an_unfinished_call_is_reasoning(call_format):
     reply = FORMATS[call_format].write("f", {"text": "a</think>b<think>c"})
-    assert {split_reasoning(reply[:length], was_cut=True)[0] for length in range(len(reply))} == {None}
+    assert {split_reasoning(reply[:length], is_unfinished=True)[0] for length in range(len(reply))} == {None}
 
 
 def test_reasoning_that_only_mentions_a_call_ends_at_its_tag():

@@ -123,7 +123,7 @@ def test_ranks_divide_the_rows_and_keep_an_example_of_one_row_whole():
     planned = [
         [(entry.example, entry.index_in_example) for entry in entries]
         for rank in range(2)
-        for series in micro_batches(batch, model, SimpleNamespace(rank=rank, size=2), 12, keep_examples_whole=True)
-        for entries in series.micro_batches
+        for part in micro_batches(batch, model, SimpleNamespace(rank=rank, size=2), 12, keep_examples_whole=True)
+        for entries in part.micro_batches
     ]
     assert sorted(planned) == [[(example, 0), (example, 1)] for example in range(5)]

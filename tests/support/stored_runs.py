@@ -10,7 +10,7 @@ from rollyard.records import LIVE_STATES, EpisodeRecord, Group, RewardValue, Run
 from rollyard.rl.advantages import compute_advantages
 from rollyard.rl.evaluation import report_of, with_fates
 from rollyard.rl.metrics import step_metrics
-from rollyard.rl.task_results import record_step
+from rollyard.rl.task_results import append_group_summaries
 from rollyard.rl.training.updates import UpdateMetrics
 from rollyard.store.files import now
 
@@ -51,7 +51,7 @@ def write_run(name, *, steps=(), evals=(), state="completed", prompt=None, held_
     for step, played in enumerate(steps, 1):
         groups = [compute_advantages(Group(group), remove_constant=True) for group in played]
         folder.episodes.add(step, groups)
-        record_step(folder, step, groups)
+        append_group_summaries(folder, step, groups)
         metrics = step_metrics(step, step, groups, [], UpdateMetrics(), sampling_seconds=1, training_seconds=1)
         folder.add_metrics(metrics | {"perfect": 0, "logprob_gap": 0, "drift": None})
     reports = []

@@ -11,8 +11,8 @@ CALL = "<tool_call>"
 END_CALL = "</tool_call>"
 XML_CALL_START = rf"{CALL}\s*<function="
 
-CUT = r"\Z"
-"""In a pattern: the end of a reply that was cut. For a reply that the model ended, it is replaced by `(?!)`."""
+UNFINISHED_END = r"\Z"
+"""In a regex: the end of a reply that has no end token. For a finished reply, it is replaced by `(?!)`, which fails."""
 
 
 @dataclass(frozen=True)
@@ -25,21 +25,21 @@ class CallTags:
     arguments: str
     """A regex that matches a call's arguments, so that a tag inside them is skipped. See `literals` and `element`."""
 
-    def find(self, text: str, position: int, *tags: str, was_cut: bool = False) -> int:
+    def find(self, text: str, position: int, *tags: str, is_unfinished: bool = False) -> int:
         """Where the next of the tags starts, outside any call's arguments. The text's length if none does.
 
-        If the reply `was_cut`, or is still being streamed, an argument that is left open reaches to its end.
+        If the reply `is_unfinished` (truncated, or being streamed), an argument that is left open reaches to its end.
         """
-        for match in _tags_or_arguments(tags, self.arguments, was_cut).finditer(text, position):
+        for match in _tags_or_arguments(tags, self.arguments, is_unfinished).finditer(text, position):
             if match["tag"]:
                 return match.start()
         return len(text)
 
-    def end_of_call(self, text: str, start: int, *, was_cut: bool = False) -> int:
+    def end_of_call(self, text: str, start: int, *, is_unfinished: bool = False) -> int:
         """Where the call at `start` ends, before any closing tag."""
         if self.closing:
-            return self.find(text, start, self.closing, was_cut=was_cut)
-        return self.find(text, start + len(self.opening), self.opening, was_cut=was_cut)
+            return self.find(text, start, self.closing, is_unfinished=is_unfinished)
+        return self.find(text, start + len(self.opening), self.opening, is_unfinished=is_unfinished)
 
     def split(self, text: str) -> tuple[str, list[str]]:
         """The text outside the calls, and the text inside each one's tags. The last may be left open."""
@@ -61,7 +61,10 @@ def literals(quotes: str = '"') -> str:
     A string counts only if a delimiter follows it. Otherwise a missing quote would hide the tags that come later.
     """
     between_strings = rf"[^{quotes}\\<\[]|\[(?![/A-Z]{{2}})"  # Mistral's tags are in square brackets
-    strings = [rf"{quote}(?:[^{quote}\\]|\\.)*+(?:{quote}(?=\s*[,:)}}\]])|(?:{quote}\s*|\\)?{CUT})" for quote in quotes]
+    strings = [
+        rf"{quote}(?:[^{quote}\\]|\\.)*+(?:{quote}(?=\s*[,:)}}\]])|(?:{quote}\s*|\\)?{UNFINISHED_END})"
+        for quote in quotes
+    ]
     return f"(?:{'|'.join([between_strings, *strings])})*+"
 
 
@@ -69,19 +72,21 @@ def element(opening: str, closing: str) -> str:
     """A regex for the text from one tag to another, in which the first does not occur again."""
     start = re.escape(opening)
     end = re.escape(closing)
-    return f"{start}(?:(?!{start}|{end}).)*+(?:{end}|{CUT})"
+    return f"{start}(?:(?!{start}|{end}).)*+(?:{end}|{UNFINISHED_END})"
 
 
 _JSON_CALL = rf'(?:(?<={CALL})\s*\{{|\{{(?=\s*"(?:name|parameters|type":\s*"function)")){literals()}'
 _XML_CALL = rf"{XML_CALL_START}(?:(?!{XML_CALL_START}).)*?</parameter>\s*</function>\s*(?={END_CALL}|</think>|(?!.))"
-_CUT_XML_CALL = rf"{XML_CALL_START}[^>]*>\s*<parameter=(?:(?!{XML_CALL_START}|</function>\s*{END_CALL}).)*+{CUT}"
+_UNFINISHED_XML_CALL = (
+    rf"{XML_CALL_START}[^>]*>\s*<parameter=(?:(?!{XML_CALL_START}|</function>\s*{END_CALL}).)*+{UNFINISHED_END}"
+)
 
-COMMON_CALL_TAGS = CallTags(CALL, END_CALL, f"{_XML_CALL}|{_CUT_XML_CALL}|{_JSON_CALL}")
+COMMON_CALL_TAGS = CallTags(CALL, END_CALL, f"{_XML_CALL}|{_UNFINISHED_XML_CALL}|{_JSON_CALL}")
 """For calls in JSON, with or without `<tool_call>` tags, and for those in Qwen's XML."""
 
 
 @cache
-def _tags_or_arguments(tags: tuple[str, ...], arguments: str, was_cut: bool) -> re.Pattern[str]:
-    if not was_cut:
-        arguments = arguments.replace(CUT, "(?!)")
+def _tags_or_arguments(tags: tuple[str, ...], arguments: str, is_unfinished: bool) -> re.Pattern[str]:
+    if not is_unfinished:
+        arguments = arguments.replace(UNFINISHED_END, "(?!)")
     return re.compile(f"(?P<tag>{'|'.join(map(re.escape, tags))})|{arguments}", re.DOTALL)

@@ -137,8 +137,8 @@ class Conversation:
     def read(self, sampled: Sequence[int]) -> Message:
         """End the turn: parse the ids sampled after the last `context` into a message, and keep them for reuse."""
         ids, text = self._reply_ids_and_text(sampled)
-        was_cut = not ids or ids[-1] not in self.stop_tokens
-        reasoning, body, prose, calls = self._parse(text, was_cut=was_cut)
+        is_unfinished = not ids or ids[-1] not in self.stop_tokens
+        reasoning, body, prose, calls = self._parse(text, is_unfinished=is_unfinished)
         earlier_calls = sum(len(_call_ids(branch.reply)) for branch in self._branches)
         reply = assistant_message(prose, reasoning, calls, first_id=earlier_calls)
         raw_reply = assistant_message(body, reasoning)
@@ -156,7 +156,7 @@ class Conversation:
         text = text.rstrip("\ufffd")  # a character whose bytes are incomplete
         syntax = self._template.syntax
         markers = [*syntax.delimiters, *self._request.stop]
-        reasoning, body, prose, calls = self._parse(_strip_partial_marker(text, markers), was_cut=True)
+        reasoning, body, prose, calls = self._parse(_strip_partial_marker(text, markers), is_unfinished=True)
         if calls:  # until a call is finished, it is not known which of the text after its start is prose
             prose = prose[: len(body.partition(syntax.calls.tags.opening)[0])].strip()
         may_be_call = self._request.tools and syntax.calls.is_bare_json and prose.lstrip().startswith("{")
@@ -184,9 +184,11 @@ class Conversation:
                 ids = []
         return ids, self._prefill.text + decoded[prefill_length:]
 
-    def _parse(self, text: str, *, was_cut: bool) -> Reply:
+    def _parse(self, text: str, *, is_unfinished: bool) -> Reply:
         in_reasoning = self._prefill.starts_in_reasoning
-        return self._template.syntax.read(text, self._request.tools, starts_in_reasoning=in_reasoning, was_cut=was_cut)
+        return self._template.syntax.read(
+            text, self._request.tools, starts_in_reasoning=in_reasoning, is_unfinished=is_unfinished
+        )
 
     def _find_parent(self, messages: Sequence[Message], fingerprints: Sequence[Hashable]) -> _Branch:
         """The longest branch that the messages continue, or an empty one.
@@ -224,8 +226,9 @@ class Conversation:
         end_tag, tag_end = template.end_of_reply(text, reply_end)
         sampled = branch.sampled
         if sampled[-1] in template.stop:
-            # The sampled end token replaces the template's, unless it matters which of the model's end tokens it is.
-            if not template.end_tags or self._decode(sampled[-1:]) == end_tag:
+            # The sampled end token replaces the template's, unless the template needs a different end token there, as
+            # those of gpt-oss, Gemma 4 and GLM can.
+            if not template.end_of_turn_tokens or self._decode(sampled[-1:]) == end_tag:
                 return _Prefix(text[:tag_end], [*branch.prompt.ids, *sampled], end_tag)
             sampled = sampled[:-1]
 
@@ -266,7 +269,7 @@ def _text_with_reasoning(prefill: Message) -> str:
 
 def _with_call_begun(prefill: _Prefill, template: Template, request: PolicyRequest) -> _Prefill:
     """The prefill followed by the start of a tool call, outside any reasoning, unless it has begun a call already."""
-    if template.syntax.read(prefill.text, request.tools, was_cut=True).calls:
+    if template.syntax.read(prefill.text, request.tools, is_unfinished=True).calls:
         return prefill
     ending = template.syntax.before_call(prefill.text, starts_in_reasoning=prefill.starts_in_reasoning)
     forced = ending + template.begin_call(request.tool)

@@ -80,9 +80,9 @@ class Encoder:
             return [self.escape_special_tokens(item, role) for item in value]
         return value
 
-    def escape_reply(self, text: str, markup: Iterable[str] = ()) -> str:
-        """A reply's text with its special tokens escaped, except where they are part of the `markup`."""
-        pieces = re.split(f"({_any_of(markup)})", text)
+    def escape_reply(self, text: str, kept: Iterable[str] = ()) -> str:
+        """A reply's text with its special tokens escaped, except for those in `kept`."""
+        pieces = re.split(f"({_any_of(kept)})", text)
         pieces[::2] = self.escape_special_tokens(pieces[::2], "assistant")
         return "".join(pieces)
 

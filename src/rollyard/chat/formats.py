@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from rollyard.chat import parsers, writers
-from rollyard.chat.call_tags import CALL, COMMON_CALL_TAGS, CUT, END_CALL, CallTags, element, literals
+from rollyard.chat.call_tags import CALL, COMMON_CALL_TAGS, END_CALL, UNFINISHED_END, CallTags, element, literals
 from rollyard.chat.parsers import GEMMA_QUOTE, PYTHON_TAG, BlockReader, Parser, SegmentReader, Tools
 from rollyard.chat.reasoning import (
     GEMMA_TAGS,
@@ -35,23 +35,24 @@ class CallFormat:
     beginning: str
     """The text of a call up to its arguments, with `NAME` in it."""
     tags: CallTags = COMMON_CALL_TAGS
-    markup: tuple[str, ...] = ()
+    special_tokens: tuple[str, ...] = ()
     """The call syntax's special tokens. They keep their ids in replies, and are plain text in other roles' messages."""
     reasoning: ReasoningSyntax = THINK_TAGS
     """How the same models mark their reasoning. A model that uses `Channels` writes its calls in them too."""
-    end_tags: tuple[str, ...] = ()
+    end_of_turn_tokens: tuple[str, ...] = ()
     """Two end tokens: one for a turn with calls, then one for a turn without. Empty if any end token will do."""
-    last_text: str = ""
-    """What `span` looks for as the end of the last call, such as a brace, if there is no closing tag."""
+    end_marker: str = ""
+    """For a format with no closing tag: the text with which a call ends, such as a brace."""
     inner_opening: str = ""
-    """A tag before each call, for `span` to find if a template omits the opening tag, as DeepSeek-R1's may."""
+    """A tag that starts each call. Needed only if the template may omit `tags.opening`, as DeepSeek-R1's does."""
     is_bare_json: bool = False
     """Whether a call has no tags, so that a reply that starts with a brace may turn out to be one."""
 
     def span(self, text: str, first: int, last: int) -> tuple[int, int] | None:
-        """Where a rendered reply's calls start and end.
+        """Where the tool calls start and end in text that a chat template has rendered.
 
-        `first` is an index inside the first call's last argument, and `last` is one inside the last call's.
+        The template is given placeholder calls. Finding them lets the text that the model sampled take their place.
+        `first` and `last` are the indexes in `text` of the first and the last placeholder's argument.
         """
         if isinstance(self.reasoning, Channels):
             opening = self.reasoning.next_message
@@ -59,7 +60,7 @@ class CallFormat:
         else:
             opening = self.tags.opening
             skipped = 0
-        closing = self.last_text or self.tags.closing
+        closing = self.end_marker or self.tags.closing
         start = text.rfind(opening, 0, first)
         if closing in text[start:first]:  # that is an earlier reply's
             start = text.rfind(self.inner_opening, start, first) if self.inner_opening else -1
@@ -89,10 +90,12 @@ def _in_channels(channels: Channels, read: SegmentReader, **fields: Any) -> Call
 
 
 _QUOTE = re.escape(GEMMA_QUOTE)
-_GEMMA_STRING = rf"(?<=[:,\[{{\s]){_QUOTE}(?:(?!{_QUOTE}).)*+(?:{_QUOTE}(?=\s*[,:}}\]])|(?:{_QUOTE}\s*)?{CUT})"
+_GEMMA_STRING = (
+    rf"(?<=[:,\[{{\s]){_QUOTE}(?:(?!{_QUOTE}).)*+(?:{_QUOTE}(?=\s*[,:}}\]])|(?:{_QUOTE}\s*)?{UNFINISHED_END})"
+)
 _PYTHON_LITERALS = literals("\"'")
 _DEEPSEEK_TAGS = CallTags("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", f"<｜tool▁sep｜>{literals()}")
-_DEEPSEEK_MARKUP = (
+_DEEPSEEK_TOKENS = (
     *("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
     *("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
 )
@@ -106,7 +109,7 @@ FORMATS: dict[str, CallFormat] = {
         parsers.parse_llama3_json,
         writers.llama3_json,
         f'{{"name": "{NAME}", "parameters":',
-        markup=(PYTHON_TAG,),
+        special_tokens=(PYTHON_TAG,),
         is_bare_json=True,
     ),
     "glm": _in_tags(
@@ -114,33 +117,33 @@ FORMATS: dict[str, CallFormat] = {
         parsers.read_glm,
         write=writers.glm,
         beginning=f"{CALL}{NAME}",
-        markup=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-        end_tags=("<|observation|>", "<|user|>"),
+        special_tokens=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        end_of_turn_tokens=("<|observation|>", "<|user|>"),
     ),
     "gemma4": _in_tags(
         CallTags("<|tool_call>", "<tool_call|>", _GEMMA_STRING),
         parsers.read_gemma4,
         write=writers.gemma4,
         beginning=f"<|tool_call>call:{NAME}{{",
-        markup=("<|tool_call>", "<tool_call|>", GEMMA_QUOTE),
+        special_tokens=("<|tool_call>", "<tool_call|>", GEMMA_QUOTE),
         reasoning=GEMMA_TAGS,
-        end_tags=("<|tool_response>", "<turn|>"),
+        end_of_turn_tokens=("<|tool_response>", "<turn|>"),
     ),
     "mistral": _in_tags(
         CallTags("[TOOL_CALLS]", "", rf"\[ARGS\]{literals()}"),
         parsers.read_mistral,
         write=writers.mistral,
         beginning=f"[TOOL_CALLS]{NAME}[ARGS]",
-        markup=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+        special_tokens=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
         reasoning=MISTRAL_TAGS,
-        last_text="}",
+        end_marker="}",
     ),
     "deepseek_v3": _in_tags(
         _DEEPSEEK_TAGS,
         parsers.read_deepseek_v3,
         write=writers.deepseek_v3,
         beginning=f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{NAME}\n```json\n",
-        markup=_DEEPSEEK_MARKUP,
+        special_tokens=_DEEPSEEK_TOKENS,
         inner_opening="<｜tool▁call▁begin｜>",
     ),
     "deepseek_v3_1": _in_tags(
@@ -148,50 +151,50 @@ FORMATS: dict[str, CallFormat] = {
         parsers.read_deepseek_v3_1,
         write=writers.deepseek_v3_1,
         beginning=f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>",
-        markup=_DEEPSEEK_MARKUP,
+        special_tokens=_DEEPSEEK_TOKENS,
     ),
     "deepseek_v4": _in_tags(
         CallTags("<｜DSML｜ calls>", "</｜DSML｜ calls>", element("<｜DSML｜ parameter ", "</｜DSML｜ parameter>")),
         parsers.read_deepseek_v4,
         write=writers.deepseek_v4,
         beginning=f'\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="{NAME}">\n',
-        markup=("｜DSML｜",),
+        special_tokens=("｜DSML｜",),
     ),
     "lfm2": _in_tags(
         CallTags("<|tool_call_start|>", "<|tool_call_end|>", rf"(?<=<\|tool_call_start\|>)\[{_PYTHON_LITERALS}"),
         parsers.read_python_list,
         write=writers.lfm2,
         beginning=f"<|tool_call_start|>[{NAME}(",
-        markup=("<|tool_call_start|>", "<|tool_call_end|>"),
+        special_tokens=("<|tool_call_start|>", "<|tool_call_end|>"),
     ),
     "olmo3": _in_tags(
         CallTags("<function_calls>", "</function_calls>", rf"(?<=<function_calls>){_PYTHON_LITERALS}"),
         parsers.read_python_lines,
         write=writers.olmo3,
         beginning=f"<function_calls>{NAME}(",
-        markup=("<function_calls>", "</function_calls>"),
+        special_tokens=("<function_calls>", "</function_calls>"),
     ),
     "harmony": _in_channels(
         HARMONY_CHANNELS,
         parsers.read_harmony,
         write=writers.harmony,
         beginning=f" to=functions.{NAME}<|channel|>commentary json<|message|>",
-        end_tags=("<|call|>", "<|return|>"),
-        last_text="}",
+        end_of_turn_tokens=("<|call|>", "<|return|>"),
+        end_marker="}",
     ),
     "muse": _in_channels(
         MUSE_CHANNELS,
         parsers.read_muse,
         write=writers.muse,
         beginning=f' to={NAME}<|message|><atem:function_calls>\n<atem:invoke name="{NAME}">\n',
-        last_text="</atem:function_calls>",
+        end_marker="</atem:function_calls>",
     ),
     "inkling": _in_channels(
         INKLING_CHANNELS,
         parsers.read_inkling,
         write=writers.inkling,
         beginning=f'<|content_invoke_tool_json|>{{"name":"{NAME}","args":',
-        last_text=INKLING_CHANNELS.closing,
+        end_marker=INKLING_CHANNELS.closing,
     ),
 }
 

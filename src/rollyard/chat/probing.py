@@ -61,8 +61,8 @@ class Traits:
     """A rendered exchange with `MARK` after the reply's content. The template's end of a turn follows the mark."""
 
 
-def probe(renderer: Renderer, tags: Collection[str]) -> Traits:
-    """Find the traits of a template. `tags` are those that its tokenizer has tokens for."""
+def probe(renderer: Renderer, added_tokens: Collection[str]) -> Traits:
+    """Find the traits of a template. `added_tokens` are the tags that its tokenizer has tokens for."""
     with_parts = replace(renderer, takes_parts=True)
     if not _shows_task(renderer.attempt(_USER)) and _shows_task(with_parts.attempt(_USER)):
         renderer = with_parts
@@ -75,7 +75,7 @@ def probe(renderer: Renderer, tags: Collection[str]) -> Traits:
     renders_results_after_text = "probe-result" in text_round
     call_format = rendered_format
     if renders_results_after_text and "probe-value" not in call_round and not rendered_format:
-        call_format = _format_of_tokens(tags)
+        call_format = _detect_format_from_vocabulary(added_tokens)
 
     reasoning_key, with_reasoning = _render_reasoning(renderer)
     return Traits(
@@ -90,7 +90,7 @@ def probe(renderer: Renderer, tags: Collection[str]) -> Traits:
         renders_prose_with_calls=_renders_prose_with_calls(renderer, reasoning_key),
         renders_empty_content=_renders_empty_content(renderer, call_round),
         renders_results_after_text=renders_results_after_text,
-        reasoning=_reasoning_syntax(call_format, tags, with_reasoning),
+        reasoning=_reasoning_syntax(call_format, added_tokens, with_reasoning),
         reasoning_key=reasoning_key,
         finished_turn=render(_USER, {"role": "assistant", "content": f"probe-reply{MARK}"}),
     )
@@ -107,15 +107,15 @@ def _has_both_systems(text: str) -> bool:
 def _rendered_call_format(renderer: Renderer) -> tuple[Renderer, str | None]:
     """The format whose parser reads a call that the template has rendered, and the renderer with which it did."""
     with_call = renderer.attempt(_USER, _CALL_REPLY, tools=_TOOLS)
-    if name := _v1_format(renderer, with_call) or _format_after_v1(with_call):
+    if name := _detect_v1_format(renderer, with_call) or _detect_non_v1_format(with_call):
         return renderer, name
     with_json = replace(renderer, takes_json_arguments=True)
-    if name := _format_after_v1(with_json.attempt(_USER, _CALL_REPLY, tools=_TOOLS)):
+    if name := _detect_non_v1_format(with_json.attempt(_USER, _CALL_REPLY, tools=_TOOLS)):
         return with_json, name
     return renderer, None
 
 
-def _v1_format(renderer: Renderer, with_call: str) -> str | None:
+def _detect_v1_format(renderer: Renderer, with_call: str) -> str | None:
     # The text around the mark is the template's framing of a reply. Without that, the call is what is left.
     with_text = renderer.attempt(_USER, {"role": "assistant", "content": MARK}, tools=_TOOLS)
     head, _, tail = with_text.partition(MARK)
@@ -124,7 +124,7 @@ def _v1_format(renderer: Renderer, with_call: str) -> str | None:
     return next((name for name in V1_FORMATS if _reads_probe_call(name, call_text)), None)
 
 
-def _format_after_v1(with_call: str) -> str | None:
+def _detect_non_v1_format(with_call: str) -> str | None:
     position = with_call.find("probe-value")
     if position < 0:
         return None
@@ -141,10 +141,10 @@ def _reads_probe_call(name: str, text: str) -> bool:
     return parsed == [("probe", {"key": "probe-value"})]
 
 
-def _format_of_tokens(tags: Collection[str]) -> str | None:
+def _detect_format_from_vocabulary(added_tokens: Collection[str]) -> str | None:
     """The format of a model whose template renders results but no calls, as the first ones of LFM2 and DeepSeek do."""
     for name in ("lfm2", "deepseek_v3"):
-        if all(tag in tags for tag in FORMATS[name].markup):
+        if all(tag in added_tokens for tag in FORMATS[name].special_tokens):
             return name
     return None
 
@@ -159,9 +159,9 @@ def _render_reasoning(renderer: Renderer) -> tuple[str | None, str]:
     return None, ""
 
 
-def _reasoning_syntax(call_format: str | None, tags: Collection[str], with_reasoning: str) -> ReasoningSyntax:
+def _reasoning_syntax(call_format: str | None, added_tokens: Collection[str], with_reasoning: str) -> ReasoningSyntax:
     syntax = FORMATS[call_format].reasoning if call_format else THINK_TAGS
-    is_used = isinstance(syntax, Channels) or syntax.closing in tags or syntax.closing in with_reasoning
+    is_used = isinstance(syntax, Channels) or syntax.closing in added_tokens or syntax.closing in with_reasoning
     if is_used and syntax != THINK_TAGS:
         return syntax
     end = re.search(rf"probe-reasoning(\s*{END_THINK}\s*)probe-reply", with_reasoning)

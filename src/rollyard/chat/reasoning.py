@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from rollyard.chat.call_tags import COMMON_CALL_TAGS, CUT, CallTags
+from rollyard.chat.call_tags import COMMON_CALL_TAGS, UNFINISHED_END, CallTags
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -23,25 +23,25 @@ class ReasoningTags:
     """The text that goes after it."""
 
     @property
-    def markup(self) -> tuple[str, ...]:
+    def special_tokens(self) -> tuple[str, ...]:
         """The tags that a model writes around its reasoning."""
         return self.opening, self.closing
 
     def split(
-        self, text: str, calls: CallTags, *, starts_in_reasoning: bool = False, was_cut: bool = False
+        self, text: str, calls: CallTags, *, starts_in_reasoning: bool = False, is_unfinished: bool = False
     ) -> tuple[str | None, str]:
         """Split a reply into its reasoning (None if it has none) and the rest.
 
         A closing tag with no opening one ends reasoning too. A tag in a call's argument is only text.
         """
-        first_tag = calls.find(text, 0, self.opening, self.closing, was_cut=was_cut)
+        first_tag = calls.find(text, 0, self.opening, self.closing, is_unfinished=is_unfinished)
         if starts_in_reasoning or text.startswith(self.closing, first_tag):
             text = self.opening + text
         blocks = []
         rest = []
         position = 0
         while position < len(text):
-            start = calls.find(text, position, self.opening, calls.opening, was_cut=was_cut)
+            start = calls.find(text, position, self.opening, calls.opening, is_unfinished=is_unfinished)
             if text.startswith(self.opening, start):
                 end = text.find(self.closing, start)
                 if end < 0:
@@ -50,7 +50,7 @@ class ReasoningTags:
                 blocks.append(text[start + len(self.opening) : end].strip())
                 position = end + len(self.closing)
             else:  # a call, which is kept whole even if it is malformed
-                end = calls.end_of_call(text, start, was_cut=was_cut)
+                end = calls.end_of_call(text, start, is_unfinished=is_unfinished)
                 rest.append(text[position:end])
                 position = end
         if not blocks:
@@ -100,13 +100,13 @@ class Channels:
         return self.closing + self.next_message
 
     @property
-    def markup(self) -> tuple[str, ...]:
+    def special_tokens(self) -> tuple[str, ...]:
         """The tags that a model writes. A message's start counts only with its role, so that no other can be forged."""
         return self.end, *self.header_tags
 
-    def segments(self, text: str, *, was_cut: bool = False) -> list[Segment]:
+    def segments(self, text: str, *, is_unfinished: bool = False) -> list[Segment]:
         """A reply's messages. One with no header is text."""
-        header_pattern = self.header if was_cut else self.header.replace(CUT, "(?!)")
+        header_pattern = self.header if is_unfinished else self.header.replace(UNFINISHED_END, "(?!)")
         closing = re.escape(self.closing)
         next_message = re.escape(self.next_message)
         segments = []
@@ -118,10 +118,10 @@ class Channels:
         return segments
 
     def split(
-        self, text: str, calls: CallTags, *, starts_in_reasoning: bool = False, was_cut: bool = False
+        self, text: str, calls: CallTags, *, starts_in_reasoning: bool = False, is_unfinished: bool = False
     ) -> tuple[str | None, str]:
         """Split a reply into its reasoning (None if it has none) and its other messages, with their headers."""
-        segments = self.segments(self.opening + text if starts_in_reasoning else text, was_cut=was_cut)
+        segments = self.segments(self.opening + text if starts_in_reasoning else text, is_unfinished=is_unfinished)
         blocks = [segment.text.strip() for segment in segments if segment.kind == "reasoning"]
         others = [segment for segment in segments if segment.kind != "reasoning"]
         rest = self.join(
@@ -196,13 +196,13 @@ INKLING_CHANNELS = Channels(
     next_message="<|message_model|>",
     answer_header="<|content_text|>",
     before_call_header="<|content_text|>",
-    header=rf"[\w.-]*+(?:<\|content_(?:thinking|text|invoke_tool_json)\|>|{CUT})",
+    header=rf"[\w.-]*+(?:<\|content_(?:thinking|text|invoke_tool_json)\|>|{UNFINISHED_END})",
     kind_of=_inkling_kind,
     header_tags=("<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"),
     closes_last_message=True,
 )
 
 
-def split_reasoning(text: str, *, was_cut: bool = False) -> tuple[str | None, str]:
+def split_reasoning(text: str, *, is_unfinished: bool = False) -> tuple[str | None, str]:
     """Split text into the reasoning in its `<think>` tags (None if it has none) and the rest."""
-    return THINK_TAGS.split(text, COMMON_CALL_TAGS, was_cut=was_cut)
+    return THINK_TAGS.split(text, COMMON_CALL_TAGS, is_unfinished=is_unfinished)

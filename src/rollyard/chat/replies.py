@@ -29,21 +29,25 @@ class ReplySyntax:
     calls: CallFormat
 
     @property
-    def markup(self) -> tuple[str, ...]:
+    def special_tokens(self) -> tuple[str, ...]:
         """The tags that a model writes inside a reply."""
-        return *self.reasoning.markup, *self.calls.markup
+        return *self.reasoning.special_tokens, *self.calls.special_tokens
 
     @property
     def delimiters(self) -> tuple[str, ...]:
         """The texts that change how what follows them is read, so that no part of one may be streamed."""
         headers = (self.reasoning.next_message, " to=", "to=") if isinstance(self.reasoning, Channels) else ()
-        return *self.markup, *THINK_TAGS.markup, self.calls.tags.opening, *headers
+        return *self.special_tokens, *THINK_TAGS.special_tokens, self.calls.tags.opening, *headers
 
     @property
-    def body_markup(self) -> tuple[str, ...]:
+    def body_special_tokens(self) -> tuple[str, ...]:
         """The tags that a body with calls is written with."""
         channels = self.calls.reasoning
-        return (*channels.markup, channels.closing) if isinstance(channels, Channels) else self.calls.markup
+        return (
+            (*channels.special_tokens, channels.closing)
+            if isinstance(channels, Channels)
+            else self.calls.special_tokens
+        )
 
     @property
     def calls_are_messages(self) -> bool:
@@ -53,10 +57,12 @@ class ReplySyntax:
     def uses_think_tags(self) -> bool:
         return self.reasoning.opening == THINK
 
-    def read(self, text: str, tools: Tools, *, starts_in_reasoning: bool = False, was_cut: bool = False) -> Reply:
-        """Parse a reply. With no tools it has no calls. `was_cut` says that the model has not ended it."""
+    def read(self, text: str, tools: Tools, *, starts_in_reasoning: bool = False, is_unfinished: bool = False) -> Reply:
+        """Parse a reply. With no tools it has no calls. `is_unfinished` says that the model has not ended it."""
         tags = self.calls.tags
-        reasoning, body = self.reasoning.split(text, tags, starts_in_reasoning=starts_in_reasoning, was_cut=was_cut)
+        reasoning, body = self.reasoning.split(
+            text, tags, starts_in_reasoning=starts_in_reasoning, is_unfinished=is_unfinished
+        )
         if self.calls_are_messages:
             prose, calls = self.calls.parse(body, tools)
             if tools and calls:
@@ -65,7 +71,7 @@ class ReplySyntax:
         if isinstance(self.reasoning, Channels):
             body = self.reasoning.without_headers(body)
         if reasoning is None and not self.uses_think_tags:  # a prompt may ask any model for them
-            reasoning, body = THINK_TAGS.split(body, tags, was_cut=was_cut)
+            reasoning, body = THINK_TAGS.split(body, tags, is_unfinished=is_unfinished)
         prose, calls = self.calls.parse(body, tools) if tools else (body, [])
         return Reply(reasoning, body, prose, calls)
 
@@ -95,7 +101,7 @@ class ReplySyntax:
         """Whether a prefill begins the answer, and not reasoning or a message's header."""
         if isinstance(self.reasoning, Channels):
             return not any(segment.header for segment in self.reasoning.segments(prefill)[:1])
-        reasoning, _ = self.reasoning.split(prefill, self.calls.tags, was_cut=True)
+        reasoning, _ = self.reasoning.split(prefill, self.calls.tags, is_unfinished=True)
         return reasoning is None
 
     def before_call(self, prefill: str, *, starts_in_reasoning: bool) -> str:

@@ -61,8 +61,8 @@ class TeacherForcing:
         for count, token in enumerate(ids, 1):
             if token in self._template.stop:
                 return ids[:count]
-        if self._template.end_tags:  # GLM's turn ends with the token that begins the next one
-            after_calls, after_answer = self._template.end_tags
+        if self._template.end_of_turn_tokens:  # GLM's turn ends with the token that begins the next one
+            after_calls, after_answer = self._template.end_of_turn_tokens
             return ids + encoder.encode(after_calls if "tool_calls" in message else after_answer)
         raise InputError("the model's chat template ends a reply with no token at which the model would stop")
 

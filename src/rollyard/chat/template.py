@@ -55,7 +55,7 @@ class Template:
         self.encoder = Encoder(tokenizer.backend_tokenizer)
         self._probe()
         source = str(self._variables.get("chat_template") or tokenizer.chat_template)
-        self.encoder = self.encoder.with_control_tags(source + "".join(self.syntax.markup))
+        self.encoder = self.encoder.with_control_tags(source + "".join(self.syntax.special_tokens))
         if self.syntax.calls_are_messages and self.call_format != self._traits.call_format:
             raise InputError(
                 f'sampling.tool_format "{tool_format}" needs a chat template that writes it, and that of '
@@ -87,12 +87,12 @@ class Template:
         self._choose_tool_format()
         self.syntax = ReplySyntax(traits.reasoning, FORMATS[self.call_format])
 
-        end_tags = FORMATS[traits.call_format].end_tags if traits.call_format else ()
-        self.end_tags = end_tags if self.encoder.tags.issuperset(end_tags) else ()
+        end_of_turn_tokens = FORMATS[traits.call_format].end_of_turn_tokens if traits.call_format else ()
+        self.end_of_turn_tokens = end_of_turn_tokens if self.encoder.tags.issuperset(end_of_turn_tokens) else ()
         """The tags that end a turn with calls and a turn without. Empty if it does not matter which token ends one."""
         rendered_end, _ = self.end_of_reply(traits.finished_turn, traits.finished_turn.find(MARK) + 1)
-        self.end_of_turn = rendered_end or "".join(self.end_tags[1:])
-        end_tokens = [*self._model_stop, *self.encoder.encode("".join([self.end_of_turn, *self.end_tags]))]
+        self.end_of_turn = rendered_end or "".join(self.end_of_turn_tokens[1:])
+        end_tokens = [*self._model_stop, *self.encoder.encode("".join([self.end_of_turn, *self.end_of_turn_tokens]))]
         self.stop = frozenset(token for token in end_tokens if token is not None)
         """Every token that ends a turn."""
 
@@ -105,10 +105,12 @@ class Template:
         """The name of the format of this model's tool calls."""
 
         # The first release's formats, V1_FORMATS, keep their original rendering, since stored runs were trained on it.
-        self._is_own_format_after_v1 = self.call_format == traits.call_format and self.call_format not in V1_FORMATS
-        self._needs_tool_calls = self._is_own_format_after_v1 and traits.renders_calls
+        self._uses_detected_non_v1_format = (
+            self.call_format == traits.call_format and self.call_format not in V1_FORMATS
+        )
+        self._needs_tool_calls = self._uses_detected_non_v1_format and traits.renders_calls
         """Whether the template gets `tool_calls` even for a sampled reply. Many render results only after those."""
-        if self._is_own_format_after_v1:
+        if self._uses_detected_non_v1_format:
             is_native = traits.renders_calls or traits.renders_results_after_text
         else:
             is_native = chosen is not None and traits.renders_schemas and traits.renders_results_after_text
@@ -152,7 +154,7 @@ class Template:
 
         The prefill stays as it is, where a template would trim its white space or close its reasoning.
         """
-        prefill = self.encoder.escape_reply(prefill, self.syntax.markup)
+        prefill = self.encoder.escape_reply(prefill, self.syntax.special_tokens)
         if not self.syntax.begins_with_answer(prefill):
             if self.syntax.opens_reasoning(prompt):
                 prefill = _without_opening(prefill, prompt, self.syntax.reasoning.opening)
@@ -209,9 +211,11 @@ class Template:
             if reasoning is not None:
                 message["reasoning_content"] = reasoning
                 content = answer
-        markup = self.syntax.body_markup if "calls_in_content" in message else self.syntax.calls.markup
+        special_tokens = (
+            self.syntax.body_special_tokens if "calls_in_content" in message else self.syntax.calls.special_tokens
+        )
         reply: TemplateMessage = self.encoder.escape_special_tokens(message, "assistant")
-        reply["content"] = self.encoder.escape_reply(content, markup)
+        reply["content"] = self.encoder.escape_reply(content, special_tokens)
         if "tool_calls" in reply and not self._can_render_calls(reply):
             calls = reply.pop("tool_calls")
             reply["content"] = self.syntax.write_body(reply["content"], [call["function"] for call in calls])
@@ -224,8 +228,10 @@ class Template:
         """Whether the template can be left to write the `tool_calls` of a reply that was not sampled."""
         if self._needs_tool_calls:
             return self._traits.renders_prose_with_calls or not reply["content"]
-        if self._is_own_format_after_v1:
-            return False  # its template renders no calls, so `probing._format_of_tokens` detected the format
+        if self._uses_detected_non_v1_format:
+            return (
+                False  # its template renders no calls, so `probing._detect_format_from_vocabulary` detected the format
+            )
         return not self.uses_prompted_tools
 
     def _with_reasoning_placed(self, message: TemplateMessage) -> TemplateMessage:

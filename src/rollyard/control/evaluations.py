@@ -18,7 +18,7 @@ from rollyard.control.operation import Caller, Number, Text, operation, threaded
 from rollyard.control.results import Offset
 from rollyard.errors import Conflict, InputError, one_line
 from rollyard.records import Report, Run
-from rollyard.rl.task_results import record_results
+from rollyard.rl.task_results import append_task_results
 from rollyard.store.episode_format import SentEpisode
 from rollyard.store.episodes import file_name
 from rollyard.store.files import Damaged, now
@@ -91,7 +91,7 @@ def add_episodes(caller: Caller, id: Text, offset: Offset, episodes: bytes) -> E
         raise Conflict(f"evaluation {folder.id} has fewer episodes than that offset says")
     ordered = [{key: row[key] for key in SentEpisode.model_fields} for row in rows]  # lines are found by their start
     end = folder.episodes.extend(EPISODES_FILE, offset, ordered)
-    record_results(folder, ordered, start=offset, end=end)
+    append_task_results(folder, ordered, start=offset, end=end)
     folder.record_episode_bytes(end)
     return _status(folder)
 

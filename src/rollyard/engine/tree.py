@@ -69,7 +69,8 @@ def pack(units: Sequence[Unit], budget: int, slack: float = 1) -> Iterator[tuple
     """Pack units into trees of at most `budget` nodes. Yields the indexes of each tree's units, and its size.
 
     Sorting puts a unit beside those with which it shares the longest prefix, so a cut between two trees repeats only
-    the prefix common to its two sides. A tree may exceed the budget, up to `slack` times the size of its latest unit.
+    the prefix common to its two sides. A unit still joins a tree that would exceed the budget if the result is at most
+    `slack` times the size of that unit alone.
     """
     tree = TokenTree()
     indexes: list[int] = []

@@ -68,7 +68,7 @@ class ModelClient:
     async def complete(self, messages: Sequence[Message]) -> "ChatCompletion":
         """The model's reply, whose text is without reasoning. Raises `Unavailable` if the server gives none."""
         completion = await on_client_loop(partial(self._post, messages))
-        _, text = split_reasoning(completion.text, was_cut=completion.finish == "length")
+        _, text = split_reasoning(completion.text, is_unfinished=completion.finish == "length")
         return replace(completion, text=text)
 
     async def _post(self, messages: Sequence[Message]) -> "ChatCompletion":

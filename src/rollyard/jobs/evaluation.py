@@ -14,9 +14,9 @@ from rollyard.env.session import LocalTaskSet
 from rollyard.env.task_rows import row_of
 from rollyard.errors import InputError, read_secret
 from rollyard.jobs import assembly
+from rollyard.jobs.evaluation_recording import Recording
 from rollyard.jobs.loader import open_single_environment
 from rollyard.jobs.planning import Job, system_prompt
-from rollyard.jobs.recording import Recording
 from rollyard.records import EpisodeRecord, Group, Policy, Report, TaskSet
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.evaluation import play_tasks, task_count

@@ -29,8 +29,8 @@ class Job:
     """The environments that were given as objects, by their index in `settings.env`."""
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """The loss and advantage functions that were given as objects, by the name of their setting."""
-    explicit: Settings | None = None
-    """The settings without those from the environment's own train.toml, if that was used unasked."""
+    settings_from_overrides: Settings | None = None
+    """What the flags or keywords alone say. Set only if the folder's train.toml was picked up without `-c`."""
 
 
 def plan(envs: Sequence[EnvArgument], config: Path | None, overrides: Mapping[str, Any], *, server: str = "") -> Job:
@@ -81,8 +81,8 @@ def plan(envs: Sequence[EnvArgument], config: Path | None, overrides: Mapping[st
     settings.as_toml()  # raises if the settings cannot be stored, which is better found before the model loads
     if version:
         settings = with_deployed_version(settings, cwd, version)
-    explicit = load_settings(None, overrides) if env_config else None
-    return Job(settings, env_objects, functions, explicit)
+    from_overrides = load_settings(None, overrides) if env_config else None
+    return Job(settings, env_objects, functions, from_overrides)
 
 
 def with_deployed_version(settings: Settings, folder: Path, version: str) -> Settings:

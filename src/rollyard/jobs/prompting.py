@@ -76,7 +76,7 @@ def as_trained(job: Job, trained: Prompting) -> tuple[Settings, str | None]:
     The user's own come first, then those of the weights, and then those of the environment's train.toml.
     """
     settings = job.settings
-    taken = _not_given(trained, job.explicit or settings)
+    taken = _not_given(trained, job.settings_from_overrides or settings)
     if names := _setting_names(taken):
         log.info("Using, as in its training: %s", ", ".join(names))
 

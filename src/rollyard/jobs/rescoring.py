@@ -18,8 +18,8 @@ from rollyard.env.folder import read_manifest
 from rollyard.env.rescoring import Rescorer
 from rollyard.env.task_rows import TaskFinder
 from rollyard.errors import InputError, NotFound, suggest
+from rollyard.jobs.evaluation_recording import Recording, stored_groups
 from rollyard.jobs.planning import Job
-from rollyard.jobs.recording import Recording, stored_groups
 from rollyard.protocols import local
 from rollyard.records import Group, Report
 from rollyard.rl.callbacks import Callback

@@ -107,7 +107,7 @@ async def _train(job: Job, backend: LocalBackend, folder: RunFolder, callback: C
         if settings.method == "sft":
             method = await _supervised_fine_tuning(settings, components, folder, callback)
         else:
-            await check_teacher_differs(settings, components.runner, components.training)
+            await check_teacher_differs(settings, components.runner, components.training_tasks)
             method = ReinforcementLearning(settings, components, folder, callback, custom_functions, teacher)
 
         log.info("Run %s, in %s", folder.id, folder.path)
@@ -163,7 +163,7 @@ async def _supervised_fine_tuning(
     maker = await example_maker(
         settings,
         components.runner.initial_observation,
-        components.training or components.held_out,
+        components.training_tasks or components.held_out_tasks,
         folder.initial_weights,
     )
     dataset = await threaded(Dataset)(folder.demonstrations, settings)

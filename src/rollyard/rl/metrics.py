@@ -90,10 +90,10 @@ def _summary_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, Any]:
 def _teacher_metrics(turns: Sequence[Turn]) -> dict[str, float]:
     """An estimate of KL(policy || teacher) per token, if there is a teacher."""
     differences = [
-        own - its
+        sampled_logprob - teacher_logprob
         for turn in turns
         if turn.tokens and turn.teacher_logprobs
-        for own, its in zip(turn.tokens.logprobs, turn.teacher_logprobs, strict=True)
+        for sampled_logprob, teacher_logprob in zip(turn.tokens.logprobs, turn.teacher_logprobs, strict=True)
     ]
     return {"teacher_kl": fmean(differences)} if differences else {}
 

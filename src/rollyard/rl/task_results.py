@@ -78,7 +78,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def record_step(folder: RunFolder, step: int, groups: Sequence[Group]) -> None:
+def append_group_summaries(folder: RunFolder, step: int, groups: Sequence[Group]) -> None:
     """Store the summary of a step's groups, which are the first in its file of episodes."""
     rows = []
     line = 0
@@ -88,7 +88,7 @@ def record_step(folder: RunFolder, step: int, groups: Sequence[Group]) -> None:
     append_line(folder.groups_file, {"step": step, "groups": rows})
 
 
-def record_results(folder: RunFolder, episodes: Sequence[Mapping[str, Any]], *, start: int, end: int) -> None:
+def append_task_results(folder: RunFolder, episodes: Sequence[Mapping[str, Any]], *, start: int, end: int) -> None:
     """Store the results of the episodes that an evaluation has added to its file, between these byte offsets."""
     results = [task_result("", group) for _, group in groups_in({"id": "", **episode} for episode in episodes)]
     append_line(folder.groups_file, {"start": start, "end": end, "results": [vars(result) for result in results]})

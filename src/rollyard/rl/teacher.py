@@ -32,22 +32,22 @@ class Teacher:
         """The groups with the teacher's log-probabilities. Each scored episode is then trained on."""
         score = self.score or partial(learner.logprobs, without_adapter=True)
         taught = [episode for group in groups for episode in group if _is_taught(episode)]
-        logprobs = await score([self._example(episode) for episode in taught]) if taught else []
+        logprobs = await score([self._training_example(episode) for episode in taught]) if taught else []
         by_episode = iter(logprobs)
         return [
             Group(_with_logprobs(episode, next(by_episode)) if _is_taught(episode) else episode for episode in group)
             for group in groups
         ]
 
-    def _example(self, episode: EpisodeRecord) -> TrainingExample:
-        replaced, replacement = self._starts(episode)
+    def _training_example(self, episode: EpisodeRecord) -> TrainingExample:
+        replaced, replacement = self._differing_prefixes(episode)
         tokens = (turn.tokens for turn in episode.turns if turn.tokens)
         return [TokenSequence([*replacement, *each.context[len(replaced) :]], each.sampled) for each in tokens]
 
-    def _starts(self, episode: EpisodeRecord) -> tuple[list[int], list[int]]:
-        """How the policy's contexts start, and how the teacher's do, up to where they go on alike.
+    def _differing_prefixes(self, episode: EpisodeRecord) -> tuple[list[int], list[int]]:
+        """The prefix of the policy's prompt, and the one with the few-shot examples that replaces it for the teacher.
 
-        Only the start is rendered anew, so the teacher scores the very tokens that the policy sampled.
+        Only that prefix is rendered anew, so the teacher scores the very tokens that the policy sampled.
         """
         if not episode.hidden_examples:
             return [], []

@@ -15,12 +15,12 @@ _ROUNDING = 1e-12
 
 
 class _Trajectory:
-    """A scored episode, as what the environment had said before each turn, and the reward that followed."""
+    """A scored episode, as each turn's observation and discounted return."""
 
     def __init__(self, episode: EpisodeRecord, discount: float) -> None:
         assert episode.reward is not None
         rewards = [turn.reward for turn in episode.turns[:-1]]
-        rewards.append(episode.reward - sum(rewards))  # the last turn also has that of the reward functions
+        rewards.append(episode.reward - sum(rewards))  # the last turn also gets the final reward
         self.returns = list(accumulate(reversed(rewards), lambda later, reward: reward + discount * later))[::-1]
         self.observations = []
         """For each turn, what the environment had said since the turn before."""
@@ -63,13 +63,19 @@ def with_turn_advantages(group: Group, *, discount: float, is_centered: bool, re
 
 
 def _advantage(trajectory: _Trajectory, turn: int, peers: Sequence[_Trajectory]) -> float:
-    """A turn's return, less the peers' mean from the same observation or, if none had it, from the same turn."""
+    """A turn's return, less the peers' mean return from the same observation.
+
+    If no peer saw that observation, their returns from the same turn number are used.
+    """
     baselines = _returns_after_same_observation(trajectory, turn, peers) or [peer.return_from(turn) for peer in peers]
     return trajectory.returns[turn] - fmean(baselines) if baselines else 0
 
 
 def _returns_after_same_observation(trajectory: _Trajectory, turn: int, peers: Sequence[_Trajectory]) -> list[float]:
-    """For each peer that also got this turn's observation, its return from there. If it got it twice, the nearer."""
+    """The return of each peer that also saw this turn's observation, from the turn at which the peer saw it.
+
+    If a peer saw it more than once, the occurrence that is closest in turn number is used.
+    """
     returns = []
     for peer in peers:
         visits = [number for number, seen in enumerate(peer.observations) if seen == trajectory.observations[turn]]

@@ -17,7 +17,8 @@ from rollyard.store.files import read_json, write_json
 
 FILE = "rollyard.json"
 DETECTION_VERSION = 2
-"""The version of the list of formats that "auto" chooses from. It is stored beside a tool format, as `tool_formats`."""
+"""The version of the list of formats that "auto" chooses from. It is stored beside a tool format."""
+_VERSION_KEY = "tool_formats"
 _AUTO_OF_OLDER_VERSIONS: dict[int, ToolFormat] = {1: "auto_v1"}
 _SET_FOR_EACH_CALL = ("messages", "tools", "add_generation_prompt")
 """Template variables on which a run's settings have no effect."""
@@ -46,17 +47,17 @@ class Prompting:
 
     def as_stored(self) -> dict[str, Any]:
         """The keys that a checkpoint's record gets."""
-        return {"prompting": asdict(self), "tool_formats": DETECTION_VERSION}
+        return {"prompting": asdict(self), _VERSION_KEY: DETECTION_VERSION}
 
     @staticmethod
     def from_stored(record: Mapping[str, Any]) -> "Prompting":
         """The inverse of `as_stored`. The first release stored nothing."""
         stored = Prompting(**record.get("prompting") or {})
-        return replace(stored, tool_format=upgraded_tool_format(stored.tool_format, record.get("tool_formats")))
+        return replace(stored, tool_format=upgraded_tool_format(stored.tool_format, record.get(_VERSION_KEY)))
 
 
 def upgraded_tool_format(stored: ToolFormat, detection_version: int | None) -> ToolFormat:
-    """The setting that means today what `stored` meant when it was saved. Version 1 saved no version."""
+    """The setting that means today what `stored` meant when it was saved. A record with no version is of version 1."""
     if stored != "auto":
         return stored
     return _AUTO_OF_OLDER_VERSIONS.get(detection_version or 1, "auto")
@@ -78,7 +79,7 @@ def write_export(folder: Path, prompting: Prompting, preamble: list[Message]) ->
     if prompting.template:
         _write_chat_templates(folder, prompting.template)
     record = ExportRecord(prompting.system_prompt, prompting.tool_format, preamble, prompting.show_examples)
-    write_json(folder / FILE, vars(record) | {"tool_formats": DETECTION_VERSION})
+    write_json(folder / FILE, vars(record) | {_VERSION_KEY: DETECTION_VERSION})
 
 
 def read_export(folder: Path) -> ExportRecord:
@@ -90,7 +91,7 @@ def read_export(folder: Path) -> ExportRecord:
     stored = read_json(folder / FILE)
     try:
         record = TypeAdapter(ExportRecord).validate_python(stored)
-        detection_version = TypeAdapter(int).validate_python(stored.get("tool_formats", 1))
+        detection_version = TypeAdapter(int).validate_python(stored.get(_VERSION_KEY, 1))
     except ValidationError:
         raise InputError(f"{folder / FILE} is damaged: export the run again") from None
     return replace(record, tool_format=upgraded_tool_format(record.tool_format, detection_version))

@@ -16,7 +16,10 @@ LossFunction: TypeAlias = Callable[[Any, Any, Any], Any]
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """A context, and target tokens, which follow it unless `positions` says otherwise. Only targets are trained."""
+    """A context, and the target tokens that follow it. Only targets are trained.
+
+    `positions` and `num_untrained` serve Tinker's API. RL and SFT leave them at their defaults.
+    """
 
     context: Sequence[int]
     targets: Sequence[int]
@@ -25,7 +28,7 @@ class TokenSequence:
     sampled_logprobs: Sequence[float] = ()
     """For each target, if it was sampled: its log-probability at the time of sampling."""
     positions: Sequence[int] = ()
-    """For each target, the index of the context's token that predicts it. Then no target is an input of the model."""
+    """If given, `context` is the model's whole input, and target i is predicted at index `positions[i]` of it."""
     num_untrained: int = 0
     """This many of the first targets, but never all, only get log-probabilities. They have no weights and no loss."""
 
@@ -113,7 +116,7 @@ class Learner(Protocol):
 
 
 def default_micro_batch_tokens(device: str, *, is_fused: bool = False) -> int:
-    """The default number of distinct tokens per micro-batch. Fused layers save fewer activations, so more fit."""
+    """The default number of distinct tokens per micro-batch. Fused layers store fewer activations, so more fit."""
     if device != "cpu":
         return 4096
     return 1024 if is_fused else 704

@@ -24,7 +24,13 @@ from rollyard.engine.learning.interface import (
     default_micro_batch_tokens,
 )
 from rollyard.engine.learning.losses import LossInputs, needs_whole_examples, total_kl, total_loss
-from rollyard.engine.learning.micro_batches import Entry, Series, entries_by_example, is_one_row, micro_batches
+from rollyard.engine.learning.micro_batches import (
+    Entry,
+    PrefixedMicroBatches,
+    entries_by_example,
+    is_one_row,
+    micro_batches,
+)
 from rollyard.engine.learning.packed_batch import PackedBatch
 from rollyard.engine.learning.process_group import ProcessGroup, clip_gradients
 from rollyard.engine.learning.shared_prefix import SharedPrefix
@@ -105,9 +111,9 @@ class LocalLearner:
             with self._model.adapter.disable_adapter() if without_adapter else nullcontext():
                 totals.add_logprobs(entries, self._pack(entries, prefix).logprobs(self._model, temperature, prefix))
 
-        for series in await self._model.worker.run(partial(self._plan, batch, keep_examples_whole=False)):
-            prefix = SharedPrefix(series.prefix)
-            for entries in series.micro_batches:
+        for part in await self._model.worker.run(partial(self._plan, batch, keep_examples_whole=False)):
+            prefix = SharedPrefix(part.prefix)
+            for entries in part.micro_batches:
                 await self._run_pass(partial(forward, entries, prefix))
         ranks = await self._model.worker.run(partial(self._process_group.gather, totals))
         return _by_example(batch, ranks)
@@ -120,19 +126,19 @@ class LocalLearner:
         loss = None
         try:
             if needs_whole_examples(objective) and self._model.needs_padding and not all(map(is_one_row, batch)):
-                # An example's rows may not fit one pass. So the loss is taken first, from passes with no gradient.
-                # Then a cross-entropy is backpropagated, whose tokens' weights give it the same gradient.
+                # An example's rows may not fit one pass. So passes with no gradient first give the loss L and each
+                # token's dL/dlogp. Backpropagating the sum of dL/dlogp * logp then gives the gradient of L.
                 logprobs = await self.logprobs(batch, objective.temperature)
                 loss, batch = await worker.run(partial(_linearize, objective, batch, logprobs, self._model.device))
                 objective = replace(objective, loss="cross_entropy")
             plan = await worker.run(partial(self._plan, batch, keep_examples_whole=needs_whole_examples(objective)))
-            for series in plan:
-                prefix = SharedPrefix(series.prefix)
-                reference_prefix = SharedPrefix(series.prefix)
-                for entries in series.micro_batches:
+            for part in plan:
+                prefix = SharedPrefix(part.prefix)
+                reference_prefix = SharedPrefix(part.prefix)
+                for entries in part.micro_batches:
                     await self._run_pass(partial(self._backward, objective, totals, entries, prefix, reference_prefix))
                 await self._run_pass(prefix.backward)
-                totals.computed_tokens += len(series.prefix)
+                totals.computed_tokens += len(part.prefix)
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await worker.run(self._optimizer.zero_grad)
@@ -175,15 +181,15 @@ class LocalLearner:
         await self._model.worker.run(partial(state.restore, self._model, optimizer, folder))
         self._model.version = version
 
-    def _plan(self, batch: Sequence[TrainingExample], *, keep_examples_whole: bool) -> list[Series]:
+    def _plan(self, batch: Sequence[TrainingExample], *, keep_examples_whole: bool) -> list[PrefixedMicroBatches]:
         """This rank's micro-batches."""
         ranks = self._process_group
         planned = micro_batches(
             batch, self._model, ranks, self._micro_batch_tokens, keep_examples_whole=keep_examples_whole
         )
         if ranks.is_sharded:
-            passes = sum(len(series.micro_batches) for series in planned)
-            planned.append(Series((), [_DUMMY_MICRO_BATCH] * (max(ranks.gather(passes)) - passes)))
+            passes = sum(len(part.micro_batches) for part in planned)
+            planned.append(PrefixedMicroBatches((), [_DUMMY_MICRO_BATCH] * (max(ranks.gather(passes)) - passes)))
         return planned
 
     async def _run_pass(self, compute: Callable[[], None]) -> None:
@@ -286,14 +292,14 @@ def _loss_inputs(entries: Sequence[Entry], logprobs: Tensor) -> LossInputs:
         logprobs=_of_trained_targets(entries, logprobs),
         sampled_logprobs=float_tensor([logprob for entry in entries for logprob in entry.sequence.sampled_logprobs]),
         weights=float_tensor([weight for entry in entries for weight in entry.sequence.weights]),
-        examples=torch.tensor(examples, device=logprobs.device),
+        example_indexes=torch.tensor(examples, device=logprobs.device),
     )
 
 
 def _linearize(
     objective: Objective, batch: Sequence[TrainingExample], logprobs: Sequence[list[float]], device: torch.device
 ) -> tuple[float, list[TrainingExample]]:
-    """The loss at these log-probabilities, and the batch with weights that give the cross-entropy the same gradient."""
+    """The loss L at these log-probabilities, and the batch with -dL/dlogp as each token's cross-entropy weight."""
     loss, values = _total_loss_at(objective, batch, logprobs, device)
     [gradient] = torch.autograd.grad(loss, values)
     weights = iter((-gradient).tolist())

@@ -6,6 +6,7 @@ from typing import NamedTuple, assert_never
 import torch
 from torch import Tensor
 
+from rollyard.config import EPISODE_LEVEL_LOSSES
 from rollyard.engine.learning.interface import LossFunction, Objective
 from rollyard.errors import RollyardError, with_author_frames
 
@@ -22,13 +23,13 @@ class LossInputs(NamedTuple):
     logprobs: Tensor
     sampled_logprobs: Tensor
     weights: Tensor
-    examples: Tensor
+    example_indexes: Tensor
     """The index of the token's example."""
 
 
 def needs_whole_examples(objective: Objective) -> bool:
     """Whether the loss is not a plain sum over tokens, so that an example cannot be split between micro-batches."""
-    return objective.loss == "gspo" or callable(objective.loss)
+    return objective.loss in EPISODE_LEVEL_LOSSES or callable(objective.loss)
 
 
 def total_loss(objective: Objective, inputs: LossInputs) -> Tensor:
@@ -47,8 +48,8 @@ def total_loss(objective: Objective, inputs: LossInputs) -> Tensor:
     if objective.loss == "cispo":  # MiniMax 2025: clips the weight, so every token keeps a gradient
         return -(log_ratios.detach().exp().clamp(low, high) * advantages * inputs.logprobs).sum()
     if objective.loss == "gspo":  # Zheng et al. 2025: one ratio for each episode, the geometric mean of its tokens'
-        log_ratios = _mean_by(inputs.examples, log_ratios)
-        advantages = _mean_by(inputs.examples, advantages)
+        log_ratios = _mean_by(inputs.example_indexes, log_ratios)
+        advantages = _mean_by(inputs.example_indexes, advantages)
         return _clipped_surrogate(log_ratios, advantages, low, high, objective.max_ratio)
     if objective.loss == "ppo":
         return _clipped_surrogate(log_ratios, advantages, low, high, objective.max_ratio)
@@ -93,7 +94,7 @@ def _mean_by(keys: Tensor, values: Tensor) -> Tensor:
 
 def _custom_loss(function: LossFunction, inputs: LossInputs) -> Tensor:
     """The sum of a user's loss. It is called once per example, so it cannot depend on how the batch was packed."""
-    _, tokens_per_example = inputs.examples.unique_consecutive(return_counts=True)
+    _, tokens_per_example = inputs.example_indexes.unique_consecutive(return_counts=True)
     sizes = tokens_per_example.tolist()
     columns = (tensor.split(sizes) for tensor in (inputs.logprobs, inputs.sampled_logprobs, inputs.weights))
     sums = []

@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     sequence: TokenSequence
 
 
-class Series(NamedTuple):
+class PrefixedMicroBatches(NamedTuple):
     """Consecutive micro-batches, and a prefix of all their contexts that is computed once for them. It may be empty."""
 
     prefix: Sequence[int]
@@ -47,7 +47,7 @@ class _Tree(NamedTuple):
 class _Plan(NamedTuple):
     """One way to cut a batch, with its number of trees and its estimated time, in tokens."""
 
-    series: list[Series]
+    parts: list[PrefixedMicroBatches]
     trees: int
     cost: float
 
@@ -67,14 +67,14 @@ def micro_batches(
     budget: int,
     *,
     keep_examples_whole: bool,
-) -> list[Series]:
+) -> list[PrefixedMicroBatches]:
     """This rank's micro-batches. Any with over `budget` tokens needs gradient checkpointing.
 
     On padded batches, an example stays whole only if it is one row, whatever `keep_examples_whole` says.
     """
     units = [entries for entries in entries_by_example(batch) if entries]
     if model.needs_padding:
-        return [Series((), _padded_micro_batches(units, process_group, budget))]
+        return [PrefixedMicroBatches((), _padded_micro_batches(units, process_group, budget))]
     if not keep_examples_whole:
         units = [[entry] for unit in units for entry in unit]
 
@@ -92,27 +92,27 @@ def micro_batches(
         cost = sum(tree.size * (_CHECKPOINTING_TIME_FACTOR if tree.size > budget else 1) for tree in trees)
         cost += len(trees) * budget * _PASS_COST
         if process_group.is_sharded:  # every rank must make the same passes
-            return _Plan([Series((), [tree.entries for tree in trees])], len(trees), cost)
-        saving, series = _share_prefixes(trees, budget)
-        return _Plan(series, len(trees), cost - saving)
+            return _Plan([PrefixedMicroBatches((), [tree.entries for tree in trees])], len(trees), cost)
+        saving, parts = _share_prefixes(trees, budget)
+        return _Plan(parts, len(trees), cost - saving)
 
     # A long prefix leaves small trees little room. Then large trees with checkpointing are cheaper.
     plans = [plan(budget, 1)]
     if plans[0].trees > 1 and model.checkpointable_layers:
         plans.append(plan(budget * _CHECKPOINTING_TOKEN_FACTOR, _OVERSIZE_SLACK))
-    return min(plans, key=lambda plan: plan.cost).series
+    return min(plans, key=lambda plan: plan.cost).parts
 
 
-def _share_prefixes(trees: Sequence[_Tree], budget: int) -> tuple[float, list[Series]]:
-    """Cut the trees into the series that save the most tokens, by dynamic programming. Returns the saving too."""
+def _share_prefixes(trees: Sequence[_Tree], budget: int) -> tuple[float, list[PrefixedMicroBatches]]:
+    """Cut the trees into the parts that save the most tokens, by dynamic programming. Returns the saving too."""
     # A tree with gradient checkpointing shares nothing, since it runs its layers a second time, in another order.
     prefixes = [_prefix_of(tree.entries) if tree.size <= budget else [] for tree in trees]
     common_lengths = [common_prefix_length(*pair) for pair in pairwise(prefixes)]
     best_saving = [0.0]  # for the first n trees
-    last_series = {}  # for the first n trees: where their last series starts, and the length of its prefix
+    last_part = {}  # for the first n trees: where their last part starts, and the length of its prefix
     for end in range(1, len(trees) + 1):
         best_saving.append(best_saving[-1])
-        last_series[end] = end - 1, 0
+        last_part[end] = end - 1, 0
         length = len(prefixes[end - 1])
         for start in reversed(range(end - 1)):
             length = min(length, common_lengths[start])
@@ -121,15 +121,15 @@ def _share_prefixes(trees: Sequence[_Tree], budget: int) -> tuple[float, list[Se
             saving = best_saving[start] + (end - start - 1) * length - budget * _PASS_COST
             if saving > best_saving[end]:
                 best_saving[end] = saving
-                last_series[end] = start, length
+                last_part[end] = start, length
 
-    series = []
+    parts = []
     end = len(trees)
     while end:
-        start, length = last_series[end]
-        series.append(Series(prefixes[start][:length], [tree.entries for tree in trees[start:end]]))
+        start, length = last_part[end]
+        parts.append(PrefixedMicroBatches(prefixes[start][:length], [tree.entries for tree in trees[start:end]]))
         end = start
-    return best_saving[-1], series[::-1]
+    return best_saving[-1], parts[::-1]
 
 
 def _prefix_of(entries: Sequence[Entry]) -> Sequence[int]:

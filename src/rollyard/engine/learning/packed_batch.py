@@ -90,8 +90,8 @@ class PackedBatch:
         if self._padded_rows:
             states = model.padded_states(torch.tensor(self._padded_rows, device=device))[0].flatten(0, 1)
         else:
-            all_kv = prefix.prepender(model) if prefix and prefix.tokens else None
-            states = model.tree_states(self.tokens, AttentionMetadata(self._chains, device, all_kv=all_kv))
+            kv_hook = prefix.kv_hook(model) if prefix and prefix.tokens else None
+            states = model.tree_states(self.tokens, AttentionMetadata(self._chains, device, kv_hook=kv_hook))
         own_predictions = [(node - self._prefix_length, target) for node, target in self._trained]
         trained = _head_logprobs(model, states, own_predictions, temperature)
         if not self._untrained:
@@ -105,7 +105,7 @@ class PackedBatch:
     def _untrained_logprobs(
         self, model: LanguageModel, states: Tensor, temperature: float, prefix: SharedPrefix | None
     ) -> list[float]:
-        """The untrained targets' log-probabilities. Those that the prefix predicts are computed once for its series."""
+        """The untrained targets' log-probabilities. Those that the prefix predicts are computed only once."""
         known = dict(prefix.logprobs) if prefix else {}
         if prefix and prefix.states is not None:
             states = torch.cat([prefix.states, states])

@@ -26,14 +26,14 @@ class SharedPrefix:
         """Each layer's keys and values, with their autograd graph."""
         self._detached: list[Tensor] = []
 
-    def prepender(self, model: LanguageModel) -> Callable[[Tensor], Tensor]:
-        """For one forward pass: a function that each layer calls in turn, to put the prefix before its keys and values.
+    def kv_hook(self, model: LanguageModel) -> Callable[[Tensor], Tensor]:
+        """For one forward pass: the function that each layer calls to prepend the prefix's keys and values to its own.
 
         The prefix is computed on the first call, and so uses that pass's weights and gradient mode.
         """
         if not self._computed:
             chain = Chain(range(len(self.tokens)), 0)
-            metadata = AttentionMetadata([chain], model.device, all_kv=self._keep)
+            metadata = AttentionMetadata([chain], model.device, kv_hook=self._keep)
             self.states = model.tree_states(self.tokens, metadata).detach()
         layers = iter(self._detached)
         return lambda kv: torch.cat([next(layers).to(kv.dtype), kv])

@@ -105,7 +105,7 @@ class PassAttention(Protocol):
 class AttentionMetadata:
     """The `PassAttention` of a pass whose tokens are the new nodes of some chains of the tree, in order.
 
-    Without a cache, the nodes must be numbered in the order of the tokens. If the first is not node 0, `all_kv`
+    Without a cache, the nodes must be numbered in the order of the tokens. If the first is not node 0, `kv_hook`
     supplies the earlier ones: it takes a layer's keys and values of the new nodes, and returns those of every node.
     """
 
@@ -115,10 +115,10 @@ class AttentionMetadata:
         device: torch.device,
         cache: KVCache | None = None,
         *,
-        all_kv: Callable[[Tensor], Tensor] | None = None,
+        kv_hook: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.cache = cache
-        self._all_kv = all_kv
+        self._kv_hook = kv_hook
         self._chains = chains
         nodes = [node for path, start in chains for node in path[start:]]
         self.nodes = torch.tensor(nodes, device=device)
@@ -190,8 +190,8 @@ class AttentionMetadata:
             table = self.cache.write(self._layers_cached, self.nodes, kv)
             # Lazy, so that a tile's rows are still in the processor's cache when they are used.
             return (table.index_select(0, tile.key_nodes) for tile in tiles)
-        if self._all_kv:
-            kv = self._all_kv(kv)
+        if self._kv_hook:
+            kv = self._kv_hook(kv)
         # One gather and a split, since the backward pass of each gather fills a tensor the size of its source.
         key_nodes = torch.cat([tile.key_nodes for tile in tiles])
         return torch.split(kv.index_select(0, key_nodes), [len(tile.key_nodes) for tile in tiles])

@@ -16,7 +16,7 @@ from rollyard.base.venvs import Python
 from rollyard.env.sandbox import dependencies, images, system_python
 from rollyard.env.sandbox.bubblewrap import NOBODY, VARIABLES
 from rollyard.env.sandbox.link import CannotStart, Link, SocketLink, guest_program, guest_setup, wait_until_ready
-from rollyard.env.sandbox.spec import SandboxSpec, WritableRoot
+from rollyard.env.sandbox.spec import SandboxSpec, WritableContainer
 
 ENGINES = ("podman", "docker")
 _EXIT_TIMEOUT_SECONDS = 10
@@ -30,7 +30,6 @@ _PYTHON_PROBE = (
 GUEST_ARGUMENTS = ["-I", "-X", "utf8", "-c", "exec(eval(input()))"]
 # What installing packages and changing users takes. It leaves out, among others, raw sockets, devices and chroot.
 _ROOT_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID")
-_DEFAULT_SETUP: dict[str, Any] = {"folder": "/work", "user": None, "shared_folders": [], "entrypoint": None}
 
 
 class ImagePython(NamedTuple):
@@ -58,7 +57,7 @@ def new_name() -> str:
 
 
 def run_options(engine: str, name: str, *, network: bool, as_root: bool = False) -> list[str]:
-    """The `run` options that every container started by Rollyard has. Only `as_root` is its image writable."""
+    """The `run` options that every container started by Rollyard has. The image is writable only if `as_root`."""
     flags = ["--rm", "--interactive", f"--name={name}", "--hostname=sandbox", "--log-driver=none"]
     flags += ["--cap-drop=ALL", "--security-opt=no-new-privileges"]
     if as_root:
@@ -103,7 +102,7 @@ def start_unsafe(spec: SandboxSpec) -> Link:
     cleanups = ExitStack()
     folder = cleanups.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-", ignore_cleanup_errors=True))
     variables = {**VARIABLES, "HOME": folder, "PATH": os.environ.get("PATH", os.defpath)}
-    setup = guest_setup(spec) | _DEFAULT_SETUP | {"folder": folder}
+    setup = guest_setup(spec) | {"folder": folder}
     return spawn_guest([sys.executable, *GUEST_ARGUMENTS], setup, cleanups, env=variables)
 
 
@@ -148,14 +147,14 @@ def _read_only_container(engine: str, spec: SandboxSpec, cleanups: ExitStack) ->
         folder = dependencies.hold_venv(spec.dependencies, *require_python(engine, image), cleanups)
         options.append(f"--volume={folder}:{dependencies.MOUNT}:ro")
         venv = dependencies.MOUNT
-    return _Container(image, options, ["python3"], guest_setup(spec, venv=venv) | _DEFAULT_SETUP)
+    return _Container(image, options, ["python3"], guest_setup(spec, venv=venv))
 
 
-def _writable_container(engine: str, spec: SandboxSpec, root: WritableRoot) -> _Container:
+def _writable_container(engine: str, spec: SandboxSpec, root: WritableContainer) -> _Container:
     """A container that runs as its image intends. The guest starts as root, and then becomes the image's user."""
     image = images.build(engine, root) if root.build_context else spec.image or default_image()
     config = images.config_of(engine, image)
-    mounts, python = ([], ["python3"]) if _can_run_guest(engine, image) else system_python.lend()
+    mounts, python = ([], ["python3"]) if _can_run_guest(engine, image) else system_python.mount_in_container()
     setup = guest_setup(spec) | {
         "folder": root.folder or config.folder,
         "user": root.user or config.user,

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from rollyard.env.sandbox.link import CannotStart
-from rollyard.env.sandbox.spec import WritableRoot
+from rollyard.env.sandbox.spec import WritableContainer
 
 PULL_TIMEOUT_SECONDS = 900
 _MAX_ERROR_CHARACTERS = 1500
@@ -27,7 +27,7 @@ class ImageConfig(NamedTuple):
     entrypoint: list[str]
 
 
-def build(engine: str, root: WritableRoot) -> str:
+def build(engine: str, root: WritableContainer) -> str:
     """Build the image of a Dockerfile, unless the engine has it already, and return its name."""
     context = base64.b64decode(root.build_context or "")
     image = f"localhost/rollyard-task:{hashlib.sha256(context).hexdigest()[:32]}"

@@ -136,6 +136,10 @@ def guest_setup(spec: SandboxSpec, *, venv: str | None = None, **rlimits: int) -
         "keep_processes": spec.keep_processes,
         "variables": spec.variables,
         "venv": venv,
+        "folder": "/work",
+        "user": None,
+        "shared_folders": [],
+        "entrypoint": None,
     }
 
 

@@ -10,7 +10,7 @@ from rollyard.base.validation import Seconds, StrictModel
 Size = Annotated[ByteSize, Field(ge=1 << 20)]
 
 
-class WritableRoot(StrictModel):
+class WritableContainer(StrictModel):
     """The options of a writable container, which has its image's own user, working folder and entry point."""
 
     build_context: str | None = Field(default=None, repr=False)
@@ -37,7 +37,7 @@ class SandboxSpec(StrictModel):
     dependencies: list[Annotated[str, AfterValidator(checked_requirement)]] = []
     variables: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     """Environment variables for every process."""
-    writable_root: WritableRoot | None = None
+    writable_root: WritableContainer | None = None
 
     @property
     def needs_container(self) -> bool:

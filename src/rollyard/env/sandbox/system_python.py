@@ -28,8 +28,8 @@ def version() -> str:
 
 
 @cache
-def lend() -> tuple[list[str], list[str]]:
-    """The options that mount it in a container, and the command that starts it there.
+def mount_in_container() -> tuple[list[str], list[str]]:
+    """The `run` options that mount this machine's Python in a container, and the command that starts it there.
 
     It is started through this machine's own dynamic loader, so it uses none of the image's libraries.
     """

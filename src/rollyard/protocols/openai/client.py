@@ -165,7 +165,7 @@ class _ApiPolicySession:
         if prompt_tokens >= max_context:
             return ContextOverflow(f"it has {prompt_tokens} tokens, and limits.tokens allows {max_context}")
 
-        inline_reasoning, text = split_reasoning(completion.text, was_cut=completion.finish == "length")
+        inline_reasoning, text = split_reasoning(completion.text, is_unfinished=completion.finish == "length")
         reasoning = completion.reasoning or inline_reasoning
         message = assistant_message(text, reasoning, completion.calls, first_id=self.num_tool_calls)
         self.num_tool_calls += len(completion.calls)

@@ -111,7 +111,7 @@ def _without_prefill(reply: Message, prefill: Message | None) -> Message:
     """What the model has added to a prefill. As with vLLM, the client gets only that."""
     if not prefill:
         return reply
-    inline_reasoning, text = split_reasoning(prefill["content"], was_cut=True)
+    inline_reasoning, text = split_reasoning(prefill["content"], is_unfinished=True)
     added = reply.copy()
     added["content"] = _text_after(text, reply["content"])
     if "reasoning_content" in reply:

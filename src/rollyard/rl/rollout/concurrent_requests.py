@@ -45,11 +45,15 @@ class ConcurrentReplies:
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     async def reply(
-        self, request: PolicyRequest, sample: Callable[[PolicyRequest], Coroutine[Any, Any, Reply]], *, at_once: int
+        self,
+        request: PolicyRequest,
+        sample: Callable[[PolicyRequest], Coroutine[Any, Any, Reply]],
+        *,
+        max_concurrent: int,
     ) -> Reply:
-        """The reply to `request`, from `sample`. Meanwhile, up to `at_once` replies in all are under way or ready."""
+        """The reply to `request`, from `sample`. Meanwhile, up to `max_concurrent` replies in all are under way or ready."""
         current = next((sampling for sampling in self._begun if sampling.request == request), None)
-        if not current and at_once == 1:
+        if not current and max_concurrent == 1:
             return await sample(request)
 
         def begin(request: PolicyRequest) -> _Sampling:
@@ -61,8 +65,8 @@ class ConcurrentReplies:
         while not current.task.done():
             await asyncio.wait([current.task], timeout=delay)
             delay = min(2 * delay, _MAX_POLL_SECONDS)
-            if not current.task.done() and len(self._begun) < at_once:
-                for waiting in (await self._not_begun(current))[: at_once - len(self._begun)]:
+            if not current.task.done() and len(self._begun) < max_concurrent:
+                for waiting in (await self._not_begun(current))[: max_concurrent - len(self._begun)]:
                     begin(waiting)
         self._begun.remove(current)
         return current.task.result()

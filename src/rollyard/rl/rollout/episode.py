@@ -55,7 +55,7 @@ class RolloutRunner(Protocol[TaskListT]):
         """Play one episode of a group. `seed` is the policy's seed for sampling."""
 
     async def score_group(self, spec: GroupSpec[TaskListT], episodes: Sequence[EpisodeRecord]) -> list[EpisodeRecord]:
-        """Add the group rewards to a group's episodes. It is given those that have a snapshot, and at least one."""
+        """Add the group rewards to a group's episodes. `episodes` is not empty, and each has a `snapshot`."""
 
     async def initial_observation(self, tasks: TaskListT, task: int) -> InitialObservation:
         """The initial observation of a task, without playing an episode."""
@@ -223,7 +223,8 @@ class LocalRolloutRunner:
         limits = initial.limits
         tokens_left = limits.sampled_tokens
         request = first_request(initial)
-        # Only an agent can have several requests open. With a token budget they take turns, as each needs what is left.
+        # Only an agent can have several requests open. With `limits.sampled_tokens` they are answered one at a time,
+        # since each needs to know the remaining budget.
         is_concurrent = initial.ask is not None and tokens_left is None
 
         for turns_left in range(limits.turns, 0, -1):
@@ -232,7 +233,7 @@ class LocalRolloutRunner:
 
             # The policy replies.
             sample = partial(policy_session.reply, max_context=limits.tokens, tokens_left=tokens_left)
-            turn = await replies.reply(request, sample, at_once=turns_left if is_concurrent else 1)
+            turn = await replies.reply(request, sample, max_concurrent=turns_left if is_concurrent else 1)
             if isinstance(turn, ContextOverflow):
                 if not transcript.turns:
                     raise _PromptTooLong(f"the prompt leaves no room for a reply: {turn.why}")

@@ -27,7 +27,7 @@ from rollyard.store.verification import TO_RESUME
 
 log = logging.getLogger(__name__)
 
-_STORED_KEYS = {"had_signal": "learned", "early_stop": "stall"}
+_STORED_KEYS = {"groups_started": "groups", "task_counts": "tasks", "had_signal": "learned", "early_stop": "stall"}
 """The keys in checkpoint.json of the fields of `Progress` that have another name there."""
 
 
@@ -39,13 +39,12 @@ class Progress:
     """The number of finished steps."""
     version: int = 0
     """The policy version: the number of steps that changed the weights."""
-    groups: int = 0
-    """The number of groups that have been started."""
+    groups_started: int = 0
     pending: list[int] = field(default_factory=list)
     """The numbers of the started groups that no step has used yet."""
     had_signal: bool = False
     """Whether any step has had something to learn from."""
-    tasks: list[int | None] = field(default_factory=list)
+    task_counts: list[int | None] = field(default_factory=list)
     """The number of tasks in each environment, on which the task order depends."""
     stopping: StoppingState = field(default_factory=StoppingState)
     """The counts that decide an early stop."""
@@ -95,16 +94,16 @@ class Checkpointer:
             if start_is_kl_reference:
                 await self._learner.set_reference()
         if not step:
-            return Progress(tasks=list(task_counts))
+            return Progress(task_counts=list(task_counts))
 
         log.info("Resuming from the checkpoint of step %d", step)
         saved = Progress.from_stored(folder.checkpoints.progress(step))
         await self._learner.restore(folder.checkpoints.path(step), saved.version)
-        if saved.tasks != list(task_counts):
+        if saved.task_counts != list(task_counts):
             log.warning(
-                "The number of tasks has changed from %s to %s, and so has their order", saved.tasks, task_counts
+                "The number of tasks has changed from %s to %s, and so has their order", saved.task_counts, task_counts
             )
-        return replace(saved, tasks=list(task_counts))
+        return replace(saved, task_counts=list(task_counts))
 
     async def save(self, progress: Progress) -> None:
         """Write a checkpoint, unless this is step 0 or the step already has one. Writing cannot be cancelled."""

@@ -32,9 +32,9 @@ _do_nothing = anyio.lowlevel.checkpoint  # it only yields to the event loop
 class Components(Generic[TaskListT]):
     """The tasks, rollout runner and learner of a run, whether they are in this process or on a cluster."""
 
-    training: Sequence[TaskListT]
+    training_tasks: Sequence[TaskListT]
     """The training tasks of each environment."""
-    held_out: Sequence[TaskListT]
+    held_out_tasks: Sequence[TaskListT]
     """The evaluation tasks of each environment that is evaluated."""
     runner: RolloutRunner[TaskListT]
     learner: Learner
@@ -117,7 +117,7 @@ class TrainingLoop:
 
     async def _train(self) -> EarlyStop | None:
         """Take steps from the last checkpoint until `max_steps` or an early stop."""
-        self.folder.record_held_out([tasks.name for tasks in self.components.held_out])
+        self.folder.record_held_out([tasks.name for tasks in self.components.held_out_tasks])
         progress = await self._restore()
         async with self.method.running_from(progress):
             while True:
@@ -168,7 +168,7 @@ class TrainingLoop:
     async def _restore(self) -> Progress:
         """Start the learner from the last checkpoint, or from the run's initial weights."""
         await self.components.start_learner()
-        progress = await self._checkpointer.restore([tasks.size for tasks in self.components.training])
+        progress = await self._checkpointer.restore([tasks.size for tasks in self.components.training_tasks])
         if progress.step < self.settings.max_steps:  # a run that stopped early gets another try
             progress = replace(progress, early_stop=None)
         self._savable_progress = progress
@@ -185,7 +185,7 @@ class TrainingLoop:
         is_last_step = bool(progress.early_stop) or progress.step == self.settings.max_steps
         is_checkpoint_due = is_last_step or progress.step % self.settings.checkpoints.every == 0
         is_evaluation_due = self._is_evaluation_due(progress, is_last_step)
-        has_held_out_data = bool(self.components.held_out or self.settings.sft.held_out_rows)
+        has_held_out_data = bool(self.components.held_out_tasks or self.settings.sft.held_out_rows)
         if is_checkpoint_due or (is_evaluation_due and has_held_out_data):
             await self._checkpointer.save(progress)
             if is_evaluation_due:
@@ -196,7 +196,7 @@ class TrainingLoop:
         if progress.early_stop and progress.early_stop.is_fault:
             return False
         if progress.step == 0:
-            return self.settings.eval.base_model
+            return self.settings.eval.base_model  # a flag: whether to evaluate before training
         interval = self.settings.eval.every or self.settings.max_steps
         return is_last_step or progress.step % interval == 0
 
@@ -206,7 +206,7 @@ class TrainingLoop:
         A resumed run skips the evaluations of this step that it already has reports for.
         """
         step = progress.step
-        held_out = self.components.held_out
+        held_out = self.components.held_out_tasks
         already_done = sum(report.step == step for report in self.folder.read().evals)
         for index, tasks in islice(enumerate(held_out), already_done, None):
             await self._publish(progress.version)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple, cast
 
-from rollyard.config import Settings
+from rollyard.config import EPISODE_LEVEL_LOSSES, Settings
 from rollyard.engine.learning.interface import BuiltInLoss, LossFunction, Objective, TokenSequence, TrainingExample
 from rollyard.records import EpisodeRecord, Group, TurnTokens
 from rollyard.rl.advantages import ADVANTAGE_FUNCTIONS, AdvantageFunction, compute_advantages
@@ -52,7 +52,7 @@ def minibatches(
         with_gradient = [episode for episode in with_tokens if episode.has_signal or needs_every_episode]
         if with_gradient:
             objective = objective_for(settings, episodes=len(episodes), tokens=tokens, loss=loss)
-            examples = [_weighted_example(episode, settings.teacher.share) for episode in with_gradient]
+            examples = [_training_example_with_advantages(episode, settings.teacher.share) for episode in with_gradient]
             result.append(EpisodeMinibatch(Minibatch(examples, objective, tokens), with_gradient))
     return result
 
@@ -62,7 +62,7 @@ def objective_for(settings: Settings, *, episodes: int, tokens: int, loss: LossF
     is_off_policy = settings.max_staleness > 0 or settings.updates_per_batch > 1
     return Objective(
         loss=loss or cast(BuiltInLoss, settings.loss),
-        divisor=episodes if settings.loss == "gspo" else tokens,
+        divisor=episodes if settings.loss in EPISODE_LEVEL_LOSSES else tokens,
         clip=settings.clip,
         max_ratio=MAX_RATIO if is_off_policy else None,
         kl_weight=settings.kl_coefficient / tokens,
@@ -75,12 +75,12 @@ def turn_tokens_of(episode: EpisodeRecord) -> list[TurnTokens]:
     return [turn.tokens for turn in episode.turns if turn.tokens]
 
 
-def example_of(turns: Sequence[TurnTokens], advantage: float) -> TrainingExample:
+def training_example_of(turns: Sequence[TurnTokens], advantage: float) -> TrainingExample:
     """The training example of an episode's turns. Every sampled token gets the same advantage."""
     return [TokenSequence(turn.context, turn.sampled, [advantage] * len(turn.sampled), turn.logprobs) for turn in turns]
 
 
-def _weighted_example(episode: EpisodeRecord, teacher_share: float) -> TrainingExample:
+def _training_example_with_advantages(episode: EpisodeRecord, teacher_share: float) -> TrainingExample:
     """The training example of an episode. A token has its turn's advantage, mixed with the teacher's if it has one."""
     sequences = []
     for turn in episode.turns:
@@ -88,8 +88,10 @@ def _weighted_example(episode: EpisodeRecord, teacher_share: float) -> TrainingE
             advantage = (episode.advantage or 0) if turn.advantage is None else turn.advantage
             advantages = [advantage] * len(tokens.sampled)
             if turn.teacher_logprobs:
-                pairs = zip(turn.teacher_logprobs, tokens.logprobs, strict=True)
-                advantages = [(1 - teacher_share) * advantage + teacher_share * (its - own) for its, own in pairs]
+                advantages = [
+                    (1 - teacher_share) * advantage + teacher_share * (teacher_logprob - sampled_logprob)
+                    for teacher_logprob, sampled_logprob in zip(turn.teacher_logprobs, tokens.logprobs, strict=True)
+                ]
             sequences.append(TokenSequence(tokens.context, tokens.sampled, advantages, tokens.logprobs))
     return sequences
 

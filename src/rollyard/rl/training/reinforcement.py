@@ -21,14 +21,14 @@ from rollyard.rl.curriculum import Curriculum
 from rollyard.rl.metrics import step_metrics
 from rollyard.rl.rollout.buffer import RolloutBuffer
 from rollyard.rl.rollout.groups import training_order
-from rollyard.rl.task_results import record_step
+from rollyard.rl.task_results import append_group_summaries
 from rollyard.rl.teacher import Teacher
 from rollyard.rl.training import policy_gradient
 from rollyard.rl.training.checkpointing import Progress
 from rollyard.rl.training.early_stopping import EarlyStopping, all_rewards_declare_max
 from rollyard.rl.training.logprob_check import check_vllm_logprobs, describe_excess, logprob_differences
 from rollyard.rl.training.loop import Components
-from rollyard.rl.training.policy_gradient import EpisodeMinibatch, example_of, turn_tokens_of, with_advantages
+from rollyard.rl.training.policy_gradient import EpisodeMinibatch, training_example_of, turn_tokens_of, with_advantages
 from rollyard.rl.training.updates import Minibatch, Update, update_metrics
 from rollyard.store.runs import RunFolder
 
@@ -44,7 +44,8 @@ class RolloutBatch:
     """Groups that were sampled too many policy versions ago to be trained on."""
     episode_minibatches: list[EpisodeMinibatch]
     spot_check_gaps: list[float]
-    """Log-probability gaps between sampler and learner, if the updates cannot measure any. See `_spot_check`."""
+    """Log-probability gaps between sampler and learner, from an extra forward pass. That pass is made only if the first
+    minibatch has no token that the current weights sampled."""
     started_at: float
     sampled_at: float
 
@@ -81,7 +82,7 @@ class ReinforcementLearning:
     async def running_from(self, progress: Progress) -> AsyncIterator[None]:
         """Open the rollout buffer at the place in the task order where `progress` left it."""
         settings = self._settings
-        mix = [(tasks, env.weight) for tasks, env in zip(self._components.training, settings.env, strict=True)]
+        mix = [(tasks, env.weight) for tasks, env in zip(self._components.training_tasks, settings.env, strict=True)]
         self._early_stopping = EarlyStopping(settings.patience, progress.stopping, had_signal=progress.had_signal)
         self._curriculum = Curriculum(
             progress.curriculum, explore=settings.curriculum.explore, groups_per_batch=settings.groups_per_batch
@@ -89,12 +90,12 @@ class ReinforcementLearning:
         order = training_order(mix, settings.seed)
         self._buffer = RolloutBuffer(
             self._components.runner,
-            self._curriculum.order(order, progress.groups) if settings.curriculum.enabled else order,
+            self._curriculum.order(order, progress.groups_started) if settings.curriculum.enabled else order,
             self._callback.episode,
             group_size=settings.group_size,
             max_staleness=settings.max_staleness,
             workers=settings.cluster.rollout_workers,
-            groups_started=progress.groups,
+            groups_started=progress.groups_started,
             pending=progress.pending,
         )
         async with self._buffer:
@@ -125,13 +126,13 @@ class ReinforcementLearning:
 
         metrics = self._metrics(batch, updates, step, before.version)
         self._folder.episodes.add(step, [*batch.groups, *batch.stale_groups])
-        record_step(self._folder, step, batch.groups)
+        append_group_summaries(self._folder, step, batch.groups)
         if self._settings.curriculum.enabled:
             self._curriculum.observe(batch.groups, self._buffer.pending)
 
         after = replace(
             before,
-            groups=self._buffer.groups_started,
+            groups_started=self._buffer.groups_started,
             pending=self._buffer.pending,
             had_signal=self._early_stopping.had_signal,
             stopping=self._early_stopping.state,
@@ -203,7 +204,7 @@ class ReinforcementLearning:
             return []
         turns = turn_tokens_of(episode)
         temperature = self._settings.sampling.temperature
-        [logprobs] = await self._components.learner.logprobs([example_of(turns, advantage=0)], temperature)
+        [logprobs] = await self._components.learner.logprobs([training_example_of(turns, advantage=0)], temperature)
         return [gap for token_version, gap in logprob_differences(turns, logprobs) if token_version == version]
 
     def _metrics(self, batch: RolloutBatch, updates: Sequence[Update], step: int, version: int) -> dict[str, Any]:
