@@ -229,9 +229,7 @@ class Template:
         if self._needs_tool_calls:
             return self._traits.renders_prose_with_calls or not reply["content"]
         if self._uses_detected_non_v1_format:
-            return (
-                False  # its template renders no calls, so `probing._detect_format_from_vocabulary` detected the format
-            )
+            return False  # its template renders no calls, and the format was detected from the vocabulary
         return not self.uses_prompted_tools
 
     def _with_reasoning_placed(self, message: TemplateMessage) -> TemplateMessage:

@@ -51,7 +51,7 @@ class ConcurrentReplies:
         *,
         max_concurrent: int,
     ) -> Reply:
-        """The reply to `request`, from `sample`. Meanwhile, up to `max_concurrent` replies in all are under way or ready."""
+        """The reply to `request`, from `sample`. At most `max_concurrent` replies are under way or ready."""
         current = next((sampling for sampling in self._begun if sampling.request == request), None)
         if not current and max_concurrent == 1:
             return await sample(request)
