@@ -76,6 +76,7 @@ def test_the_first_releases_evaluations_can_be_compared_rescored_and_exported(cl
     [folder] = Path("home/versions").glob("*/environment.py")
     assert client.rescore("first", folder.parent).reward == after.reward
     assert sum(task.scored for task in training_attempts(RunFolder(run.id), run.step)) == 12
+    assert cli("runs", "episodes", "first@0")[1].count("Evaluation of the starting weights") == before.episodes
     _, _, err = cli("runs", "episodes", "first", "--format", "openai")
     assert "The first release stored no tools" in err
 

@@ -69,3 +69,18 @@ def test_a_detached_run_warns_the_one_who_starts_it(tmp_path, tiny_model, monkey
     monkeypatch.setattr("rollyard.control.supervision.start", lambda *_, **__: None)
     Client().train(folders.letters(tmp_path / "letters", tiny_model), learning_rate=3, detach=True)
     assert caplog.text.count(WARNING) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        (["--learning-rate", 3], WARNING),
+        (
+            ["--checkpoints.start-from", "warm"],
+            'start_from names a run that must be trained first, and there is no run "warm"',
+        ),
+    ],
+)
+def test_check_warns_of_settings_too(cli, tmp_path, flags, warning):
+    _, _, err = cli("check", folders.write(tmp_path / "game", folders.LETTERS), *flags)
+    assert warning in " ".join(err.split())

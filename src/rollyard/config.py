@@ -469,6 +469,8 @@ class Settings(RolloutSettings):
         # An empty value is the only way for a flag to undo a file's, but it is also what an unset shell variable gives.
         if self.checkpoints.start_from == "":
             warnings.append("checkpoints.start_from is empty, so the run starts from the model's own weights")
+        if self.method == "rl" and self.sft.data:
+            warnings.append('sft.data is not used: for that, set method = "sft"')
         if not self.curriculum.enabled and self.curriculum.explore != Curriculum().explore:
             warnings.append("curriculum.explore does nothing without curriculum.enabled = true")
         wandb = self.wandb.model_dump().values()

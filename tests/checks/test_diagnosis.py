@@ -5,12 +5,14 @@ import itertools
 import json
 from pathlib import Path
 
+import folders
 import pytest
 import tiny
 from scripted import call
 
 from rollyard import Client, Environment, Step, tool
 from rollyard.checks.diagnosis import diagnose
+from rollyard.cli import views
 from rollyard.cli.training import report_run
 from rollyard.engine.sampling import tree_decoder
 from rollyard.jobs import assembly
@@ -288,3 +290,28 @@ def test_a_plateau_below_an_earlier_best_says_so():
     steps = [step | {"step": number, "reward_range": [0, 0.9 if number == 1 else 0.2]} for number in range(1, 8)]
     [plateau] = diagnose(run, steps, Episodes(Path("absent")))
     assert plateau.message == "the reward has settled at 0.2, though an episode of step 1 earned 0.9"
+
+
+FAILS_ON_SUCCESS = """
+def correct(episode):
+    is_sampled = episode.sampled_tokens == 4 and len(episode.reply) < 12 and not episode.reply.isascii()
+    return is_sampled and lower_case(episode) > 0 and episode.task["anwser"]
+
+env = Environment(tasks, eval_tasks=tasks, rewards=[correct])
+"""
+
+
+@pytest.mark.slow
+def test_a_reward_that_fails_only_on_success_is_not_taken_for_a_hard_task(cli, tmp_path, tiny_model):
+    folder = folders.letters(tmp_path / "typo", tiny_model, FAILS_ON_SUCCESS)
+    assert cli("check", folder)[0] == 0
+    status, out, _ = cli("check", folder, "-m", tiny_model, "-o", "json")
+    findings = {finding["check"]: finding["evidence"] for finding in json.loads(out)["findings"]}
+    assert status == 1
+    assert "anwser" in findings["rewards"]
+    assert "signal" not in findings
+
+    run = Client().train(folder, eval={"group_size": 8})
+    assert 0 < sum(step["dropped"] for step in Client().metrics(run.id)) < 6 * 16 / 2
+    assert list(diagnoses(run)) == ["reward_fails"]
+    assert f"({run.evals[-1].dropped} of 80 episodes dropped)" in views.held_out_scores(run)

@@ -202,6 +202,27 @@ def test_check_shows_a_row_with_its_trained_tokens_marked(cli, tmp_path, tiny_mo
     assert "1 of 2 rows, the first at line 2" in out
 
 
+def test_calls_that_do_not_fit_the_tool_and_too_few_turns_are_named(cli, tmp_path, tiny_model):
+    source = "def stock(store: str) -> int:\n    'Count.'\n    return 1\nenv = Environment(tasks, tools=[stock], rewards=[lower_case])"
+    folder = folders.letters(tmp_path / "letters", tiny_model, source, max_tokens=200)
+
+    def row(parameter, **fields):
+        call = {"role": "assistant", "tool_calls": [{"name": "stock", "arguments": {parameter: "a"}}], **fields}
+        return [conversation(1)[0], call, {"role": "tool", "content": "1"}, conversation(1)[1]]
+
+    flags = [
+        "--method",
+        "sft",
+        "--sft.data",
+        folders.demonstrations(tmp_path, [row("store"), row("shop", weight=0), row("shop")]),
+    ]
+    findings = json.loads(cli("check", folder, *flags, "--limits.turns", 1, "-o", "json")[1])["findings"]
+    calls, turns = (finding["evidence"] for finding in findings if finding["check"] == "demonstrations")
+    assert calls.startswith('1 of 3 rows, the first at line 3: "stock" has no parameter "shop"')
+    assert turns == "the shortest has 2, and the limit is 1"
+    assert 'no parameter "shop"' in " ".join(cli("train", folder, *flags)[2].split())
+
+
 @pytest.mark.parametrize(
     ("sft", "given", "steps"),
     [({}, {}, 5), ({"epochs": 3}, {}, 15), ({}, {"max_steps": 12}, 12), ({"epochs": 2}, {"max_steps": 12}, 10)],

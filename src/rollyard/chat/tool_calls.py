@@ -6,6 +6,8 @@ from typing import Any
 
 import pydantic_core
 
+from rollyard.base.json_schemas import keyword, required_names
+from rollyard.errors import suggest
 from rollyard.records import FunctionCall, ToolCall
 
 
@@ -59,3 +61,24 @@ def arguments_or_empty(text: str) -> dict[str, Any]:
         return parse_arguments(text)
     except InvalidCall:
         return {}
+
+
+def call_problem(call: FunctionCall, schemas: Mapping[str, dict[str, Any]]) -> str | None:
+    """Describe a call's unknown tool, unknown parameter or missing parameter, if it has one.
+
+    `schemas` has the JSON schema of each tool's parameters, by the tool's name.
+    """
+    name = call["name"]
+    arguments = arguments_or_empty(call["arguments"])
+    if name not in schemas:
+        return f'there is no tool "{name}"; {suggest(name, schemas)}'
+    schema = schemas[name]
+    properties = keyword(schema, "properties", dict)
+    if properties and not schema.get("additionalProperties"):
+        for key in arguments:
+            if key not in properties:
+                return f'"{name}" has no parameter "{key}"; {suggest(key, properties)}'
+    for key in required_names(schema):
+        if key not in arguments:
+            return f'"{name}" needs "{key}"'
+    return None

@@ -47,9 +47,8 @@ _MAX_LAZY_SUCCESS_RATE = 0.75
 _MAX_HONEST_ANSWERS = 4
 _MAX_ANSWER_CHARS = 200
 _USER_REMEDY = "See that the user's server is up and has the model, and that its prompt fits the tasks and its context"
-_BUG_ERROR_PREFIXES = tuple(
-    f"Error: {error_type.__name__}" for error_type in (NameError, UnboundLocalError, ImportError, ModuleNotFoundError)
-)
+_BUG_ERRORS = ("NameError", "UnboundLocalError", "ImportError", "ModuleNotFoundError", "AttributeError: module")
+_BUG_ERROR_PREFIXES = tuple(f"Error: {error}" for error in _BUG_ERRORS)
 """Tool errors that point to a bug in the tool, whatever its arguments were."""
 
 
@@ -274,7 +273,7 @@ class BehaviourChecks:
             yield Finding("user", "warning", message, "\n".join(lines), _USER_REMEDY)
 
     def _check_tools(self) -> Iterator[Finding]:
-        """Report a tool whose every call raised a name or import error.
+        """Report a tool whose every call raised an error that no argument can cause, such as a `NameError`.
 
         The arguments were made up, so other errors prove nothing.
         """

@@ -58,6 +58,12 @@ async def check_demonstrations(
         evidence = f"{summary.longest_reply} tokens, and sampling.max_tokens is {settings.sampling.max_tokens}"
         findings.append(Finding("demonstrations", "warning", message, evidence, "Raise sampling.max_tokens"))
 
+    turn_limit = max((initial.limits.turns for initial in maker.initial_observations), default=None)
+    if turn_limit and summary.fewest_turns > turn_limit:
+        message = "every demonstration takes more turns than an episode may"
+        evidence = f"the shortest has {summary.fewest_turns}, and the limit is {turn_limit}"
+        findings.append(Finding("demonstrations", "warning", message, evidence, "Raise limits.turns"))
+
     first_example = maker.make(next(read_demonstrations(settings.sft.data)))
     first_row = [_decode_spans(tokens, maker) for tokens in _merge_sequences(first_example)]
     return findings, DemonstrationsReport(summary.rows, summary.trained_tokens, first_row)

@@ -65,12 +65,12 @@ def diagnose(run: Run, steps: Sequence[Row], episodes: Episodes) -> list[Diagnos
         return list(_diagnose_sft(run, steps))
     diagnoser = _RLDiagnoser(run, steps, episodes)
     return [
+        *diagnoser.failing_episodes(),  # first, since it can cause any of the others
         *diagnoser.quitting(),
         *diagnoser.turn_limit(),
         *diagnoser.lack_of_signal(),
         *diagnoser.truncation(),
         *diagnoser.failing_tools(),
-        *diagnoser.failing_episodes(),
         *diagnoser.entropy_collapse(),
         *diagnoser.growing_logprob_gap(),
         *diagnoser.overfitting(),
@@ -152,7 +152,7 @@ class _RLDiagnoser:
             yield Diagnosis("mastered", "note", message, "Add harder tasks to go on", examples)
         elif self._fraction_at_best >= _MASTERY_FRACTION:
             yield self._plateau(examples)
-        elif with_signal <= 0.1 * groups:
+        elif with_signal <= 0.1 * groups and not any(self.failing_episodes()):  # which may have dropped the successes
             without_signal = groups - with_signal
             message = f"{without_signal} of {groups} groups had equal rewards {self._period}, and so taught nothing"
             remedy = "Start from demonstrations, add partial credit, or check that the reward depends on the reply"

@@ -106,7 +106,8 @@ async def dry_run(
         has_tools = bool(initial_observation.tools)
 
     findings += _check_logprobs(model, gaps_in_tree, logprob_gaps)
-    findings += _check_signal(groups, measured)
+    failures = list(_check_failures(episodes))
+    findings += failures or _check_signal(groups, measured)  # dropped episodes would explain a lack of signal
     if has_tools:
         findings += _check_calls(episodes, measured)
     findings += _check_truncation(episodes)
@@ -141,6 +142,14 @@ def _check_logprobs(
     for check, message, gaps in comparisons:
         if excess := describe_excess(gaps, is_float32=model.is_float32):
             yield Finding(check, "error", message, excess, remedy)
+
+
+def _check_failures(episodes: Sequence[EpisodeRecord]) -> Iterator[Finding]:
+    """Report a reward function that failed. The model's episodes reach code that scripted ones do not."""
+    if failed := [episode for episode in episodes if episode.outcome == "metric_failure"]:
+        evidence = f"{len(failed)} of {len(episodes)} episodes; on task {failed[0].task}: {failed[0].error}"
+        remedy = "Correct it: such episodes are dropped, so nothing is learned from them"
+        yield Finding("rewards", "error", "a reward fails on the model's episodes", evidence, remedy)
 
 
 def _check_signal(groups: Sequence[Group], measured: DryRunMeasurements) -> Iterator[Finding]:

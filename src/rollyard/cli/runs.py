@@ -172,7 +172,7 @@ def episodes(
     """Read the episodes of a run or an evaluation.
 
     Args:
-        step: Only this step's episodes, and those of the evaluation after it.
+        step: Only this step's episodes, and those of the evaluation after it. RUN@STEP says the same.
         group: Only the episode of this id, such as step-000003:17, and the rest of its group.
         env: Only this environment's episodes.
         outcome: Only episodes with this outcome.
@@ -187,6 +187,10 @@ def episodes(
     """
     if limit is None:
         limit = 0 if output == "json" or format else 10
+    name, _, named_step = run.partition("@")
+    if step is None and named_step.isdecimal():
+        run = name
+        step = int(named_step)
     fetch = partial(
         client().episodes,
         run,

@@ -131,9 +131,11 @@ def show_episode(episode: Mapping[str, Any], *, title: str = "", full: bool = Fa
     from rollyard.store.episodes import is_evaluation
 
     if not title:
-        place = "Evaluation" if is_evaluation(episode["id"]) else f"Step {episode['step']}"
-        if is_evaluation(episode["id"]) and episode["step"]:
-            place += f" after step {episode['step']}"
+        place = f"Step {episode['step']}"
+        if is_evaluation(episode["id"]):
+            place = (
+                f"Evaluation after step {episode['step']}" if episode["step"] else "Evaluation of the starting weights"
+            )
         title = f"{place}, {episode['env']} task {episode['task']}: {episode['fate']}"
         if episode["advantage"]:
             title += f", advantage {format_value(episode['advantage'])}"

@@ -49,8 +49,6 @@ async def train(backend: Backend, job: Job, callback: Callback, *, detach: bool 
     if detach or isinstance(backend, LocalBackend):  # otherwise they come with the run's log, which is followed
         for warning in settings.warnings():
             log.warning("%s", warning)
-    if settings.method == "rl" and settings.sft.data:
-        log.warning('sft.data is not used: for that, set method = "sft"')
     demonstrations = _demonstrations(settings)
     if settings.name:
         await _warn_if_name_is_taken(backend, settings.name)

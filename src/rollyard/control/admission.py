@@ -103,7 +103,7 @@ def resolve_start_from(caller: Caller, settings: Settings) -> tuple[Settings, Pa
             inherited.pop("model", None)
     else:
         run_reference, step_name = checkpoint_name(start_from)
-        folder = run_index.find(caller, run_reference)
+        folder = _find_start(caller, run_reference)
         step = _verified_step(folder, step_name)
         start_from = f"{folder.id}@{step}"
         weights = folder.checkpoints.path(step)
@@ -134,6 +134,16 @@ def resolve_teacher(caller: Caller, settings: Settings) -> tuple[Settings, Path 
     _check_model(caller, folder.read().model)
     teacher = settings.teacher.model_copy(update={"model": f"{folder.id}@{step}"})
     return settings.model_copy(update={"teacher": teacher}), folder.checkpoints.path(step)
+
+
+def _find_start(caller: Caller, reference: str) -> RunFolder:
+    """The run that `start_from` names. An error names that setting, which may be in a file that the user forgot."""
+    try:
+        return run_index.find(caller, reference)
+    except NotFound as error:
+        raise NotFound(f"checkpoints.start_from names a run that must be trained first, and {error}") from None
+    except InputError as error:
+        raise InputError(f"checkpoints.start_from: {error}") from None
 
 
 def _verified_step(folder: RunFolder, step_name: str) -> int:

@@ -46,7 +46,9 @@ def find(caller: Caller, reference: str, *, write: bool = False) -> RunFolder:
         rows = [row for row in rows if not row.is_evaluation] or rows
     if len(rows) > 1:
         ids = ", ".join(row.id for row in sorted(rows, key=lambda row: row.number))
-        raise InputError(f'"{reference}" could be any of these, oldest first: {ids}')
+        raise InputError(
+            f'"{reference}" could be any of these, oldest first: {ids}. Use an id, or `rollyard runs delete` the others'
+        )
     caller.require(rows[0].project, write=write)
     return RunFolder(rows[0].id, _as_indexed(rows[0]))
 

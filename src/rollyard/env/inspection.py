@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollyard.chat.tool_calls import parse_arguments
+from rollyard.chat.tool_calls import call_problem
 from rollyard.env.session import LocalTaskSet
 from rollyard.env.tasks import Task
 from rollyard.env.tools.functions import class_of
 from rollyard.env.tools.interface import ToolFunction
-from rollyard.errors import InputError, suggest
-from rollyard.records import Finding, FunctionCall
+from rollyard.errors import InputError
+from rollyard.records import Finding
 
 _MAX_ROWS = 50_000
 
@@ -107,9 +107,10 @@ def _check_examples(tasks: LocalTaskSet) -> Iterator[Finding]:
     env = tasks.environment
     if env.agent or env.openenv:  # their tools are not known until an episode begins
         return
+    schemas = {name: function.parameters for name, function in tasks.toolbox.functions.items()}
     for number, message in enumerate(env.examples, 1):
         for call in message.get("tool_calls", ()):
-            if problem := _call_problem(call["function"], tasks.toolbox.functions):
+            if problem := call_problem(call["function"], schemas):
                 yield Finding(
                     "examples",
                     "warning",
@@ -118,24 +119,6 @@ def _check_examples(tasks: LocalTaskSet) -> Iterator[Finding]:
                     "Correct it: the model will copy it",
                 )
                 return
-
-
-def _call_problem(call: FunctionCall, functions: Mapping[str, ToolFunction]) -> str | None:
-    """Describe a call's unknown tool, unknown parameter or missing parameter, if it has one."""
-    name = call["name"]
-    arguments = parse_arguments(call["arguments"])
-    if name not in functions:
-        return f'there is no tool "{name}"; {suggest(name, functions)}'
-    schema = functions[name].parameters
-    properties = schema.get("properties")
-    if properties and not schema.get("additionalProperties"):
-        for key in arguments:
-            if key not in properties:
-                return f'"{name}" has no parameter "{key}"; {suggest(key, properties)}'
-    for key in schema.get("required", ()):
-        if key not in arguments:
-            return f'"{name}" needs "{key}"'
-    return None
 
 
 def _check_schema(function: ToolFunction) -> Iterator[Finding]:

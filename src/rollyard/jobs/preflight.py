@@ -58,9 +58,11 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
         read_manifest(Path(settings.env[0].id))  # raises if the folder has no valid manifest
     if with_model or settings.method == "sft":
         settings.check_trainable()
+    for warning in settings.warnings():
+        log.warning("%s", warning)
     functions = await threaded(load_functions)(settings, job.functions)
     checkpoint = None
-    if with_model or settings.sft.data:
+    if with_model or settings.sft.data or (settings.checkpoints.start_from and not backend.url):
         await prompting.warn_of_prompt_settings_not_inherited(backend, settings)
         settings, checkpoint = await _starting_point(backend, settings)
 
@@ -136,7 +138,7 @@ async def _starting_point(backend: Backend, settings: Settings) -> tuple[Setting
     try:
         return await threaded(resolve_start_from)(Caller(), settings)
     except (InputError, NotFound) as error:  # the run that it names may not have been trained yet
-        log.warning("The checks use %s as it is, since start_from does not load: %s", settings.model, error)
+        log.warning("The checks use %s as it is, since training would not start: %s", settings.model, error)
         return settings, None
 
 

@@ -22,7 +22,7 @@ class RunScore(NamedTuple):
     """The result of the starting weights, if they were evaluated and this is a later one."""
     value: float | None
     caveat: str
-    """Says if the value is from an earlier step, or from an unfinished evaluation. Otherwise empty."""
+    """Says if the value is from an earlier step or an unfinished evaluation, or leaves episodes out. Else empty."""
 
 
 def run_scores(run: Run) -> list[RunScore]:
@@ -45,6 +45,11 @@ def run_scores(run: Run) -> list[RunScore]:
 
 
 def _caveat(run: Run, report: Report) -> str:
+    dropped = f"{report.dropped} of {report.episodes} episodes dropped" if report.dropped else ""
+    return ", ".join(filter(None, [_timing_caveat(run, report), dropped]))
+
+
+def _timing_caveat(run: Run, report: Report) -> str:
     if run.method == "eval":
         return f"{run.step} of {run.max_steps} tasks" if run.step < run.max_steps else ""
     if not report.step:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from rollyard.chat.preambles import leading_system, with_preamble
 from rollyard.chat.teacher_forcing import TeacherForcing
 from rollyard.chat.template import Template
+from rollyard.chat.tool_calls import call_problem
 from rollyard.engine.learning.interface import TokenSequence, TrainingExample
 from rollyard.errors import InputError, Unavailable
 from rollyard.records import InitialObservation, Message, ToolSchema
@@ -55,6 +56,13 @@ class ExampleMaker:
         if all(self._tools(row) != initial.tools for initial in self.initial_observations):
             mismatches.append("tools")
         return mismatches
+
+    def failing_call(self, row: Demonstration) -> str | None:
+        """What is wrong with the row's first trained call that does not fit its tool's parameters, if it has one."""
+        functions = [tool["function"] for tool in self._tools(row)]
+        schemas = {function["name"]: function.get("parameters") or {} for function in functions}
+        calls = (call for message in row.messages if is_trained(message) for call in message.get("tool_calls", ()))
+        return next(filter(None, (call_problem(call["function"], schemas) for call in calls)), None)
 
     def _tools(self, row: Demonstration) -> list[ToolSchema]:
         """The row's own tools, or else the environments'."""

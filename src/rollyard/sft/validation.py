@@ -1,5 +1,6 @@
 """Checking every demonstration before a run begins, so that a bad row cannot fail the run halfway."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -23,14 +24,18 @@ class ValidationSummary:
     trained_tokens: int = 0
     longest_reply: int = 0
     """The length in tokens of the longest trained message."""
+    fewest_turns: float = math.inf
+    """The lowest number of assistant messages in a row."""
+    failing_calls: list[str] = field(default_factory=list)
+    """For each row with a call that does not fit its tool, the row's place and what is wrong."""
     preamble: list[Message] = field(default_factory=list)
     """The system message and few-shot examples that come before every row. Empty if they differ between rows."""
     mismatched_rows: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """For each result of `ExampleMaker.mismatches`, the places in the file of the rows that have it."""
 
     def findings(self) -> list[Finding]:
-        """A warning for each way in which the rows' prompts differ from the environment's."""
-        return [
+        """Warnings of prompts that differ from the environment's, and of calls that would fail."""
+        findings = [
             Finding(
                 "demonstrations",
                 "warning",
@@ -40,6 +45,12 @@ class ValidationSummary:
             )
             for mismatch, places in self.mismatched_rows.items()
         ]
+        if self.failing_calls:  # no error, since a row may show how to recover
+            message = "demonstrations have calls that would fail, and the model will copy them"
+            evidence = f"{len(self.failing_calls):,} of {self.rows:,} rows, the first at {self.failing_calls[0]}"
+            remedy = 'Correct them, or give those messages "weight": 0'
+            findings.append(Finding("demonstrations", "warning", message, evidence, remedy))
+        return findings
 
 
 async def validate_rows(rows: Iterable[Demonstration], maker: ExampleMaker) -> ValidationSummary:
@@ -55,6 +66,10 @@ async def validate_rows(rows: Iterable[Demonstration], maker: ExampleMaker) -> V
         summary.preamble = preamble if is_preamble_shared else []
         for mismatch in maker.mismatches(row):
             summary.mismatched_rows[mismatch].append(row.place)
+        if problem := maker.failing_call(row):
+            summary.failing_calls.append(f"{row.place}: {problem}")
+        turns = sum(message["role"] == "assistant" for message in row.messages)
+        summary.fewest_turns = min(summary.fewest_turns, turns)
         summary.rows += 1
         summary.trained_tokens += sum(reply_lengths)
         summary.longest_reply = max(summary.longest_reply, *reply_lengths)
