@@ -206,7 +206,7 @@ def long_episodes(prompt_length, *, padded):
     from rollyard.engine.model.language_model import LanguageModel
     from rollyard.engine.sampling.sampler import LocalSampler
     from rollyard.engine.sampling.tree_decoder import TreeDecoder
-    from rollyard.rl.training.policy_gradient import training_example_of
+    from rollyard.rl.training.policy_gradient import example_with_uniform_advantage
 
     if padded:
         LanguageModel._try_tree_attention = lambda self: "the benchmark asks for that"
@@ -221,7 +221,7 @@ def long_episodes(prompt_length, *, padded):
         episodes = await sample_long_group(sampler, prompt_length)
         sampled_at = time.perf_counter()
         rng = random.Random(0)
-        batch = [training_example_of(turns, rng.random() - 0.5) for turns in episodes]
+        batch = [example_with_uniform_advantage(turns, rng.random() - 0.5) for turns in episodes]
         learner = LocalLearner(model)
         objective = Objective(loss="importance_sampling", divisor=GROUP_SIZE * LONG_TURNS * LONG_REPLY_TOKENS)
         result = await learner.forward_backward(batch, objective)

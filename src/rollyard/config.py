@@ -92,7 +92,7 @@ class Sampling(StrictModel):
     template: dict[str, Any] = {}
     """Variables for the chat template, such as enable_thinking = false."""
     tool_format: ToolFormat = "auto"
-    """The format of tool calls. "auto" detects it from the chat template. "written" is prompted tools: Rollyard, not the template, describes them in the prompt. Runs of version 0.1 have "auto_v1", which detects only its three formats."""
+    """The format of tool calls. "auto" detects it from the chat template. "written" is prompted tools: Rollyard, not the template, describes them in the prompt, and calls are in the template's format if that is hermes, qwen3_xml or llama3_json, and otherwise in hermes. Runs of version 0.1 have "auto_v1", which detects only its three formats."""
     url: Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")] | None = None
     """The URL of a vLLM server that samples the rollouts for training. Its API key, if any, comes from VLLM_API_KEY."""
 
@@ -162,7 +162,7 @@ class Checkpointing(StrictModel):
     every: Count = 10
     """Steps between checkpoints. There is also one at each evaluation, and one when the run ends."""
     keep: Count = 2
-    """How many of the latest checkpoints to keep. The best one is kept as well."""
+    """How many of the latest checkpoints to keep. The one with the best held-out reward (or, with no evaluation, training reward) is kept as well."""
     start_from: str | None = None
     """Warm-start from another run's weights (RUN, RUN@STEP or RUN@best), or from a peft LoRA adapter in a folder."""
 

@@ -334,10 +334,13 @@ class Session(Protocol):
         """Count a reply's tokens. This is called for each reply, before it is passed to `step` or to `finish`."""
 
     async def step(self, reply: Message, usage: Usage | None = None) -> Observation:
-        """Act on one assistant message, which includes running all its tool calls."""
+        """Act on one assistant message, which includes running all its tool calls.
+
+        `usage` is not counted again. A remote session passes it on, and an agent's session reports it to the agent.
+        """
 
     async def waiting_requests(self) -> list[PolicyRequest]:
-        """The requests that an agent has made besides the one being answered. Later observations will ask them."""
+        """The requests that an agent has made besides the one being answered. Each is later an `Observation.ask`."""
 
     async def finish(self, outcome: Outcome, truncated_reply: Message | None = None) -> EpisodeResult:
         """Run the reward functions. A last reply that ran out of tokens is scored, but never acted on."""

@@ -33,7 +33,7 @@ from rollyard.engine.model import attention, tiles
 from rollyard.engine.sampling.tree_decoder import TreeDecoder
 from rollyard.engine.tree import TokenTree
 from rollyard.records import SampleRequest, TurnTokens
-from rollyard.rl.training.policy_gradient import training_example_of
+from rollyard.rl.training.policy_gradient import example_with_uniform_advantage
 
 
 @st.composite
@@ -105,7 +105,9 @@ def test_logprobs_and_gradients_equal_the_stock_models(architecture, rank, round
         patch.setattr(tiles, "_MAX_TILE_QUERIES", {"cpu": tile_size, "accelerator": tile_size})
         patch.setattr(attention, "_MAX_FOLDED_QUERIES", 3)
         patch.setattr(tiles, "_MIN_CAUSAL_TILE_QUERIES", 4 if tile_size == 5 else 999)
-        found = PackedBatch(training_example_of(turns, 0), padded=architecture in PADDED_MODELS).logprobs(model, 0.7)
+        found = PackedBatch(example_with_uniform_advantage(turns, 0), padded=architecture in PADDED_MODELS).logprobs(
+            model, 0.7
+        )
         run_backward(model, episodes, config)
     assert_close(found, torch.tensor([logprob for turn in turns for logprob in turn.logprobs]))
     reinforce_loss(episodes, stock, 0.7).backward()
@@ -177,7 +179,7 @@ def test_a_sliding_window_costs_in_proportion_to_the_context(architecture, monke
 
     def mask_entries(length):
         calls.clear()
-        PackedBatch(training_example_of([TurnTokens([3] * length, [4], [0.0])], 0)).logprobs(model, 1)
+        PackedBatch(example_with_uniform_advantage([TurnTokens([3] * length, [4], [0.0])], 0)).logprobs(model, 1)
         return sum(mask.numel() for _, _, mask, *_ in calls)
 
     assert 0 < mask_entries(3200) <= 4.2 * mask_entries(800)
@@ -291,7 +293,7 @@ def test_a_training_pass_is_never_mistaken_for_decoding():
     episodes = on_policy_episodes([([([first, 4], [5])], 1) for first in range(3, 31) for _ in range(2)], stock)
     turns = [turn.tokens for episode in episodes for turn in episode.turns]
     assert_close(
-        PackedBatch(training_example_of(turns, 0)).logprobs(model, 1),
+        PackedBatch(example_with_uniform_advantage(turns, 0)).logprobs(model, 1),
         torch.tensor([turn.logprobs[0] for turn in turns]),
     )
 

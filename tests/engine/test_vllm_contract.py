@@ -268,8 +268,8 @@ def test_an_episode_ends_at_the_servers_length_when_that_is_under_the_limit(vllm
 
 
 async def test_a_teacher_gets_the_models_own_ids_and_log_probabilities(vllm):
-    stock = transformers.AutoModelForCausalLM.from_pretrained(vllm.model)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(vllm.model)
+    stock = load_model(vllm.model)
+    tokenizer = tokenizer_of(vllm.model)
     turns = [TokenSequence(PROMPT[:100], PROMPT[100:110]), TokenSequence(PROMPT[:150], PROMPT[150:])]
     async with aclosing(VllmTeacher(vllm.url, None, api_key=vllm.key, timeout=300)) as teacher:
         assert await teacher.encode("Two words") == tokenizer.encode("Two words", add_special_tokens=False)

@@ -119,15 +119,17 @@ def expected_gradient(make_group, settings):
     return gradient
 
 
-def with_credit(size, *, discount=1, is_centered=False):
-    options = {"discount": discount, "is_centered": is_centered, "remove_constant": True}
+def with_credit(size, *, discount=1, estimator="leave_one_out"):
+    options = {"discount": discount, "estimator": estimator, "remove_constant": True}
     return lambda chance: with_turn_advantages(play_group(chance, size), **options)
 
 
-@pytest.mark.parametrize(("size", "is_centered", "episodes"), [(2, False, 2), (3, False, 3), (3, True, 2)])
-def test_credit_for_each_turn_gives_the_policy_gradient(size, is_centered, episodes):
+@pytest.mark.parametrize(
+    ("size", "estimator", "episodes"), [(2, "leave_one_out", 2), (3, "leave_one_out", 3), (3, "centered", 2)]
+)
+def test_credit_for_each_turn_gives_the_policy_gradient(size, estimator, episodes):
     expected = {history: episodes * slope for history, slope in derivative(expected_reward).items()}
-    assert expected_gradient(with_credit(size, is_centered=is_centered), Settings()) == pytest.approx(expected)
+    assert expected_gradient(with_credit(size, estimator=estimator), Settings()) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("discount", [0, 0.6])

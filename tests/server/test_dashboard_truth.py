@@ -422,7 +422,7 @@ def test_a_group_shows_each_turns_advantage(page):
 
     group = Group([two_turns(1, "Won."), two_turns(0, "Lost.")])
     folder = write_run("turns", steps=ONE_STEP)
-    folder.episodes.add(1, [with_turn_advantages(group, discount=0.5, is_centered=False, remove_constant=True)])
+    folder.episodes.add(1, [with_turn_advantages(group, discount=0.5, estimator="leave_one_out", remove_constant=True)])
     first_id = Client().episodes(folder.id)[0]["id"]
     cards = visit(page, f"/runs/{folder.id}/episodes/{first_id}").locator("article.episode")
     advantages = cards.filter(has_text="Won.").locator(".message").get_by_text("advantage")

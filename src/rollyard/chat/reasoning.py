@@ -74,9 +74,9 @@ class Channels:
     """A reply as a series of messages. Each has a header, which says if it is reasoning, text or a call."""
 
     opening: str
-    """The header of reasoning."""
+    """The header that opens the reasoning. Text and calls have other headers."""
     closing: str
-    """The tag that ends a message when another follows."""
+    """The tag that closes the reasoning, and any other message that is not the reply's last."""
     next_message: str
     """The text that begins a message. For a reply's first message, it is in the prompt."""
     answer_header: str

@@ -26,7 +26,7 @@ _RENDERER_OPTIONS = ("self", "conversations", "messages")
 
 
 class SampledReply(Message):
-    """A reply whose content holds its calls as the model wrote them, since a malformed one has no parts to render."""
+    """A reply whose content holds its calls as written. A malformed call has no name and arguments to render."""
 
     calls_in_content: list[ToolCall]
 
@@ -138,7 +138,7 @@ class Template:
             if calls := message.pop("calls_in_content", None):
                 slot = f"{SLOT}{index}{SLOT}"
                 bodies[slot] = message["content"]
-                message |= {"content": "", "tool_calls": [_stand_in(call, slot) for call in calls]}
+                message |= {"content": "", "tool_calls": [_placeholder_call(call, slot) for call in calls]}
             prepared.append(self._with_reasoning_placed(message))
         try:
             text = self._apply(prepared, self.encoder.escape_special_tokens(tools), prompt=prompt)
@@ -146,7 +146,7 @@ class Template:
             roles = ", ".join(message["role"] for message in messages)
             raise Unavailable(f"the model's chat template refuses this conversation ({roles}): {error}") from None
         for slot, body in bodies.items():
-            text = self._with_stand_ins_replaced(text, slot, body)
+            text = self._with_placeholders_replaced(text, slot, body)
         return text
 
     def with_prefill(self, prompt: str, messages: Sequence[Message], tools: Sequence[ToolSchema], prefill: str) -> str:
@@ -270,7 +270,7 @@ class Template:
                 return apply(messages, tools)
         return apply(with_prompted_schemas(messages, tools, self.syntax), [])
 
-    def _with_stand_ins_replaced(self, text: str, slot: str, body: str) -> str:
+    def _with_placeholders_replaced(self, text: str, slot: str, body: str) -> str:
         """Rendered text, with the `body` of a reply in place of the calls whose argument is `slot`."""
         if slot not in text:  # the template has dropped that reply
             return text
@@ -289,7 +289,7 @@ def _without_opening(prefill: str, prompt: str, opening: str) -> str:
     return prefill.lstrip().removeprefix(opening).removeprefix(space)
 
 
-def _stand_in(call: dict[str, Any], slot: str) -> dict[str, Any]:
+def _placeholder_call(call: dict[str, Any], slot: str) -> dict[str, Any]:
     """A well-formed call for the template to render. It has the id and name of `call`, which a result may repeat."""
     name = re.sub(r"[^\w.-]", "", call["function"]["name"]) or "unknown"
     return call | {"function": {"name": name, "arguments": {"key": slot}}}

@@ -22,7 +22,12 @@ from rollyard.rl.rollout.episode import LocalRolloutRunner
 from rollyard.rl.rollout.groups import play_groups, training_order
 from rollyard.rl.teacher import Teacher
 from rollyard.rl.training.logprob_check import describe_excess, logprob_differences
-from rollyard.rl.training.policy_gradient import objective_for, training_example_of, turn_tokens_of, with_advantages
+from rollyard.rl.training.policy_gradient import (
+    example_with_uniform_advantage,
+    objective_for,
+    turn_tokens_of,
+    with_advantages,
+)
 
 if TYPE_CHECKING:
     from rollyard.engine.model.language_model import LanguageModel
@@ -79,7 +84,7 @@ async def dry_run(
     callback.phase("Computing its gradient")
     turns_by_episode = [turn_tokens_of(episode) for episode in episodes if episode.turns]
     # Every episode gets an advantage of 1, so that the step costs as much as a step can.
-    batch = [training_example_of(turns, advantage=1) for turns in turns_by_episode]
+    batch = [example_with_uniform_advantage(turns, advantage=1) for turns in turns_by_episode]
     sampled_tokens = sum(len(turn.sampled) for turns in turns_by_episode for turn in turns)
     objective = objective_for(settings, episodes=len(batch), tokens=max(sampled_tokens, 1), loss=functions.get("loss"))
     result = await learner.forward_backward(batch, objective)

@@ -335,7 +335,7 @@ class LocalSession:
     def _is_policys_fault(self, error: BaseException | None) -> bool:
         """Whether to blame the policy for a failure of the world, a constraint or a reward.
 
-        A call that the policy made time out may have left the world unusable. If the failures that follow dropped the
+        If one of the policy's calls timed out, the world may be unusable. If the failures that follow dropped the
         episode, the policy could escape any score that way. So they make it a `constraint_failure`.
 
         `error` is None if the function timed out, or returned something unusable.

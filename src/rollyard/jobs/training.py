@@ -50,7 +50,7 @@ class _TrainingResult(NamedTuple):
     was_stopped: bool
     """True if a stop request cancelled it."""
     early_stop: EarlyStop | None = None
-    """Why the loop itself ended before `max_steps`, if it did."""
+    """Why the loop ended before `max_steps`, or reached `max_steps` without learning."""
 
 
 async def execute(backend: LocalBackend, folder: RunFolder, job: Job | None, callback: Callback) -> Run:

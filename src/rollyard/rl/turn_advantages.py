@@ -35,11 +35,11 @@ class _Trajectory:
         return self.returns[min(turn, len(self.returns) - 1)]
 
 
-def with_turn_advantages(group: Group, *, discount: float, is_centered: bool, remove_constant: bool) -> Group:
+def with_turn_advantages(group: Group, *, discount: float, estimator: str, remove_constant: bool) -> Group:
     """Give each turn of a group its advantage, and each episode its fate.
 
     Args:
-        is_centered: Whether to scale as `centered` does. Otherwise the scale is that of `leave_one_out`.
+        estimator: "leave_one_out", or "centered", which is the same times (n - 1) / n for a group of n.
         remove_constant: Whether a group with no advantage at all is left out of training.
     """
     trajectories = {
@@ -47,7 +47,7 @@ def with_turn_advantages(group: Group, *, discount: float, is_centered: bool, re
         for index, episode in enumerate(group)
         if episode.reward is not None and episode.turns
     }
-    scale = 1 - 1 / max(2, len(trajectories)) if is_centered else 1
+    scale = 1 - 1 / max(2, len(trajectories)) if estimator == "centered" else 1
     smallest = _ROUNDING * max([1, *map(abs, group.rewards)])
     episodes = list(group)
     for index, trajectory in trajectories.items():

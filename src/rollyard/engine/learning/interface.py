@@ -30,7 +30,7 @@ class TokenSequence:
     positions: Sequence[int] = ()
     """If given, `context` is the model's whole input, and target i is predicted at index `positions[i]` of it."""
     num_untrained: int = 0
-    """This many of the first targets, but never all, only get log-probabilities. They have no weights and no loss."""
+    """The number of leading targets that get log-probabilities, but no weights or loss. Less than `len(targets)`."""
 
     @property
     def predicting_positions(self) -> Sequence[int]:
@@ -52,7 +52,7 @@ class Objective:
     clip: tuple[float, float] = (0, 0)
     """How far below and above 1 the clipping losses let an importance ratio go."""
     max_ratio: float | None = None
-    """Importance ratios are truncated to this. A truncated token keeps its gradient."""
+    """Importance ratios are capped at this. A token whose ratio is capped keeps its gradient."""
     kl_weight: float = 0
     temperature: float = 1
 

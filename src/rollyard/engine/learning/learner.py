@@ -38,7 +38,7 @@ from rollyard.engine.model.language_model import LanguageModel
 from rollyard.errors import RollyardError
 
 _SAMPLER_TIME_FRACTION = 0.5
-"""After each micro-batch, a sampler that shares the model may run for this fraction of the time that it took."""
+"""After each micro-batch, a sampler that shares the model may run for this fraction of the micro-batch's time."""
 _DUMMY_MICRO_BATCH = [Entry(-1, 0, TokenSequence([0], [0]))]
 """A micro-batch with no loss. Sharded ranks fetch weights from each other, so all must make equally many passes."""
 

@@ -59,7 +59,7 @@ def total_loss(objective: Objective, inputs: LossInputs) -> Tensor:
 def _clipped_surrogate(
     log_ratios: Tensor, advantages: Tensor, low: float, high: float, max_ratio: float | None
 ) -> Tensor:
-    """PPO's loss. Its clipping leaves a large ratio with a negative advantage unbounded, so that is truncated."""
+    """PPO's loss. Clipping does not bound a large ratio with a negative advantage, so ratios are also capped."""
     if max_ratio:
         max_ratio = max(max_ratio, high + _TRUNCATION_MARGIN)
     ratios = _ratios(log_ratios, max_ratio)

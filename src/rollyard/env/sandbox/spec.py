@@ -38,6 +38,7 @@ class SandboxSpec(StrictModel):
     variables: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     """Environment variables for every process."""
     writable_root: WritableContainer | None = None
+    """If set, the sandbox is a container whose root file system is writable, with these options."""
 
     @property
     def needs_container(self) -> bool:

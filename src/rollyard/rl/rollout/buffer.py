@@ -71,6 +71,7 @@ class RolloutBuffer:
         self._slow_tasks: set[tuple[str, int]] = set()
         """The environment's name and the index of each task that has had a stale group."""
         self._same_world_check = SameWorldCheck()
+        """Warns, once, if the environment treats the episodes of a group differently. It never fails a step."""
 
         self._episode_slots = anyio.Semaphore(MAX_CONCURRENT_EPISODES * workers)
         self._background: set[asyncio.Task[None]] = set()

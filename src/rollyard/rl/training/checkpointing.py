@@ -127,7 +127,7 @@ class Checkpointer:
     def prune(self) -> None:
         """Delete all checkpoints but the best one, the latest `checkpoints.keep`, and any whose scores were lost.
 
-        A damaged checkpoint does not take a whole one's place.
+        `RunFolder.best_step` says which is best. A damaged checkpoint does not take a whole one's place.
         """
         checkpoints = self._folder.checkpoints
         steps = checkpoints.steps()

@@ -97,7 +97,9 @@ class TrainingLoop:
         self._published_version: int | None = None
 
     async def run(self) -> EarlyStop | None:
-        """Train to the end, from the last checkpoint if there is one. Returns why the run stopped early, if it did.
+        """Train to the end, from the last checkpoint if there is one.
+
+        Returns an `EarlyStop` if the run ended before `max_steps`, or reached `max_steps` without learning.
 
         If a trainer's process dies, training goes back to the last checkpoint. On any other error, or a cancellation,
         the last finished step is checkpointed first, provided that the weights are still those of that step.

@@ -12,7 +12,7 @@ from rollyard.rl.training.updates import Minibatch
 from rollyard.rl.turn_advantages import with_turn_advantages
 
 MAX_RATIO = 2.0
-"""In off-policy training, importance ratios are truncated to this, so that no token can outweigh the rest."""
+"""In off-policy training, importance ratios are capped at this, so that no token can outweigh the rest."""
 
 
 class EpisodeMinibatch(NamedTuple):
@@ -27,9 +27,8 @@ def with_advantages(group: Group, settings: Settings, advantage: AdvantageFuncti
     """The group with the advantages that the settings ask for. `advantage` is the user's own function, if any."""
     remove_constant = settings.remove_constant_reward_groups
     if settings.credit == "turn":
-        is_centered = settings.advantage == "centered"
         return with_turn_advantages(
-            group, discount=settings.discount, is_centered=is_centered, remove_constant=remove_constant
+            group, discount=settings.discount, estimator=settings.advantage, remove_constant=remove_constant
         )
     advantage = advantage or ADVANTAGE_FUNCTIONS[settings.advantage]
     return compute_advantages(group, advantage, remove_constant=remove_constant)
@@ -75,7 +74,7 @@ def turn_tokens_of(episode: EpisodeRecord) -> list[TurnTokens]:
     return [turn.tokens for turn in episode.turns if turn.tokens]
 
 
-def training_example_of(turns: Sequence[TurnTokens], advantage: float) -> TrainingExample:
+def example_with_uniform_advantage(turns: Sequence[TurnTokens], advantage: float) -> TrainingExample:
     """The training example of an episode's turns. Every sampled token gets the same advantage."""
     return [TokenSequence(turn.context, turn.sampled, [advantage] * len(turn.sampled), turn.logprobs) for turn in turns]
 

@@ -28,7 +28,12 @@ from rollyard.rl.training.checkpointing import Progress
 from rollyard.rl.training.early_stopping import EarlyStopping, all_rewards_declare_max
 from rollyard.rl.training.logprob_check import check_vllm_logprobs, describe_excess, logprob_differences
 from rollyard.rl.training.loop import Components
-from rollyard.rl.training.policy_gradient import EpisodeMinibatch, training_example_of, turn_tokens_of, with_advantages
+from rollyard.rl.training.policy_gradient import (
+    EpisodeMinibatch,
+    example_with_uniform_advantage,
+    turn_tokens_of,
+    with_advantages,
+)
 from rollyard.rl.training.updates import Minibatch, Update, update_metrics
 from rollyard.store.runs import RunFolder
 
@@ -204,7 +209,9 @@ class ReinforcementLearning:
             return []
         turns = turn_tokens_of(episode)
         temperature = self._settings.sampling.temperature
-        [logprobs] = await self._components.learner.logprobs([training_example_of(turns, advantage=0)], temperature)
+        [logprobs] = await self._components.learner.logprobs(
+            [example_with_uniform_advantage(turns, advantage=0)], temperature
+        )
         return [gap for token_version, gap in logprob_differences(turns, logprobs) if token_version == version]
 
     def _metrics(self, batch: RolloutBatch, updates: Sequence[Update], step: int, version: int) -> dict[str, Any]:
