@@ -38,7 +38,7 @@ class Workspace:
         await episode.sandbox.run("sleep 1000 > /dev/null 2>&1 & echo $! > job")
 
 def tool_worked(episode):
-    return episode.calls[0].error is None
+    return episode.calls[-1].error is None  # the model may have written a malformed call before it
 
 async def sandbox_lasted(episode):
     await asyncio.sleep(0.2)  # time in which to kill it
@@ -202,7 +202,7 @@ def assert_no_step_or_task_is_lost(kind, run, steps, episodes):
     assert [step["step"] for step in steps] == list(range(1, run.step + 1))
     for episode in episodes:
         if episode["fate"] != "dropped":
-            assert episode["grades"]["tool_worked"]["value"] == 1
+            assert episode["grades"]["tool_worked"]["value"] == 1, episode["calls"]
             assert episode["grades"]["sandbox_lasted"]["value"] == 1
             assert episode["grades"]["group_size"]["value"] == (1 if episode["fate"] == "evaluated" else GROUP_SIZE)
     if kind == "demonstrations":  # the stop may have come during the last evaluation

@@ -83,7 +83,7 @@ Fate: TypeAlias = Literal["trained", "no_signal", "dropped", "stale", "evaluated
 """What a run did with an episode.
 
 - `trained`: it was part of a training batch.
-- `no_signal`: it was left out, because all the rewards in its group were equal.
+- `no_signal`: it was left out, because all the rewards in its group were equal, and the run has no teacher.
 - `dropped`: it was left out, because it has no reward.
 - `stale`: it was left out, because its group was sampled more than `max_staleness` policy versions ago.
 - `evaluated`: it was part of an evaluation.
@@ -301,8 +301,8 @@ class EpisodeResult:
 
     outcome: Outcome
     """The outcome passed to `finish`, or `constraint_failure` in two cases: a truncated last reply broke a constraint;
-    or a reward function failed after one of the policy's tool calls had timed out. If that episode were dropped, the
-    policy could avoid a low reward by making a tool hang."""
+    or a reward function failed after a tool call that uses the episode's world had timed out. If that episode were
+    dropped, the policy could avoid a low reward by making a tool hang."""
     grades: dict[str, RewardValue] = field(default_factory=dict)
     """The result of each reward function, by name."""
     calls: list[Call] = field(default_factory=list)

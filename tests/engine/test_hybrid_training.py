@@ -10,7 +10,7 @@ from learners import assert_close, cached_pair, pop_gradient
 
 from rollyard.engine.learning.interface import Objective, TokenSequence
 from rollyard.engine.learning.learner import LocalLearner
-from rollyard.engine.learning.micro_batches import micro_batches
+from rollyard.engine.learning.micro_batches import plan_micro_batches
 
 pytestmark = pytest.mark.anyio
 
@@ -123,7 +123,7 @@ def test_ranks_divide_the_rows_and_keep_an_example_of_one_row_whole():
     planned = [
         [(entry.example, entry.index_in_example) for entry in entries]
         for rank in range(2)
-        for part in micro_batches(batch, model, SimpleNamespace(rank=rank, size=2), 12, keep_examples_whole=True)
+        for part in plan_micro_batches(batch, model, SimpleNamespace(rank=rank, size=2), 12, keep_examples_whole=True)
         for entries in part.micro_batches
     ]
     assert sorted(planned) == [[(example, 0), (example, 1)] for example in range(5)]

@@ -38,11 +38,11 @@ class CallFormat:
     special_tokens: tuple[str, ...] = ()
     """The call syntax's special tokens. They keep their ids in replies, and are plain text in other roles' messages."""
     reasoning: ReasoningSyntax = THINK_TAGS
-    """How the same models mark their reasoning. A model that uses `Channels` writes its calls in them too."""
+    """The tags around the same models' reasoning, or the `Channels` that frame both their reasoning and their calls."""
     end_of_turn_tokens: tuple[str, ...] = ()
     """Two end tokens: one for a turn with calls, then one for a turn without. Empty if any end token will do."""
     end_marker: str = ""
-    """For a format with no closing tag: the text with which a call ends, such as a brace."""
+    """The text with which a call ends, such as a brace. Required with `Channels`, or if `tags.closing` is empty."""
     inner_opening: str = ""
     """A tag that starts each call. Needed only if the template may omit `tags.opening`, as DeepSeek-R1's does."""
     is_bare_json: bool = False
@@ -51,8 +51,8 @@ class CallFormat:
     def span(self, text: str, first: int, last: int) -> tuple[int, int] | None:
         """Where the tool calls start and end in text that a chat template has rendered.
 
-        The template is given placeholder calls. Finding them lets the text that the model sampled take their place.
-        `first` and `last` are the indexes in `text` of the first and the last placeholder's argument.
+        `Template.render` renders dummy calls, and then swaps in the text that the model sampled. `first` and `last`
+        are the indexes in `text` of the first and the last dummy's argument value.
         """
         if isinstance(self.reasoning, Channels):
             opening = self.reasoning.next_message

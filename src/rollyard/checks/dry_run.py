@@ -86,7 +86,9 @@ async def dry_run(
     # Every episode gets an advantage of 1, so that the step costs as much as a step can.
     batch = [example_with_uniform_advantage(turns, advantage=1) for turns in turns_by_episode]
     sampled_tokens = sum(len(turn.sampled) for turns in turns_by_episode for turn in turns)
-    objective = objective_for(settings, episodes=len(batch), tokens=max(sampled_tokens, 1), loss=functions.get("loss"))
+    objective = objective_for(
+        settings, episodes=len(batch), tokens=max(sampled_tokens, 1), custom_loss=functions.get("loss")
+    )
     result = await learner.forward_backward(batch, objective)
     logprob_gaps: list[float] = []
     for turns, logprobs in zip(turns_by_episode, result.logprobs, strict=True):

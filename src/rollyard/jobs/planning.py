@@ -30,15 +30,17 @@ class Job:
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """The loss and advantage functions that were given as objects, by the name of their setting."""
     settings_from_overrides: Settings | None = None
-    """What the flags or keywords alone say. Set only if the folder's train.toml was picked up without `-c`."""
+    """What the flags or keywords alone say. Set only if the folder's train.toml was picked up without `-c`.
+
+    An evaluation uses it to tell which of a checkpoint's prompt settings the user has overridden.
+    """
 
 
 def plan(envs: Sequence[EnvArgument], config: Path | None, overrides: Mapping[str, Any], *, server: str = "") -> Job:
     """Resolve a user's environments, settings file and overrides into a job.
 
     `envs` replace the file's environments, but keep the weight and args that the file gives them.
-    When the current folder is an environment's, a version deployed from it is treated as the folder, and so uses the
-    folder's train.toml.
+    A version that was deployed from the current folder takes its settings from that folder's train.toml.
     """
     functions = {key: overrides[key] for key in BUILT_IN_FUNCTIONS if callable(overrides.get(key))}
     overrides = {**overrides, **{key: _function_label(function) for key, function in functions.items()}}

@@ -97,7 +97,7 @@ class RunFolder:
         """A file whose existence asks the run to stop."""
 
     def weight_layout(self) -> WeightLayout | None:
-        """The layout of the run's last readable checkpoint, or else of the weights that it starts from."""
+        """How to build the model so that the run's last readable checkpoint, or else its starting weights, fit it."""
         folders = [self.initial_weights, *map(self.checkpoints.path, self.checkpoints.steps())]
         return next(filter(None, map(read_layout, reversed(folders))), None)
 

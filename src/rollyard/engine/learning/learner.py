@@ -28,8 +28,8 @@ from rollyard.engine.learning.micro_batches import (
     Entry,
     PrefixedMicroBatches,
     entries_by_example,
-    is_one_row,
-    micro_batches,
+    fits_one_padded_row,
+    plan_micro_batches,
 )
 from rollyard.engine.learning.packed_batch import PackedBatch
 from rollyard.engine.learning.process_group import ProcessGroup, clip_gradients
@@ -125,7 +125,11 @@ class LocalLearner:
             await worker.run(self._model.drop_caches)
         loss = None
         try:
-            if needs_whole_examples(objective) and self._model.needs_padding and not all(map(is_one_row, batch)):
+            if (
+                needs_whole_examples(objective)
+                and self._model.needs_padding
+                and not all(map(fits_one_padded_row, batch))
+            ):
                 # An example's rows may not fit one pass. So passes with no gradient first give the loss L and each
                 # token's dL/dlogp. Backpropagating the sum of dL/dlogp * logp then gives the gradient of L.
                 logprobs = await self.logprobs(batch, objective.temperature)
@@ -184,7 +188,7 @@ class LocalLearner:
     def _plan(self, batch: Sequence[TrainingExample], *, keep_examples_whole: bool) -> list[PrefixedMicroBatches]:
         """This rank's micro-batches."""
         ranks = self._process_group
-        planned = micro_batches(
+        planned = plan_micro_batches(
             batch, self._model, ranks, self._micro_batch_tokens, keep_examples_whole=keep_examples_whole
         )
         if ranks.is_sharded:

@@ -60,7 +60,7 @@ def entries_by_example(batch: Sequence[TrainingExample]) -> list[list[Entry]]:
     ]
 
 
-def micro_batches(
+def plan_micro_batches(
     batch: Sequence[TrainingExample],
     model: LanguageModel,
     process_group: ProcessGroup,
@@ -143,7 +143,7 @@ def _before_training(sequence: TokenSequence) -> Sequence[int]:
     return sequence.context[: min(sequence.predicting_positions[sequence.num_untrained :], default=-1)]
 
 
-def is_one_row(example: TrainingExample) -> bool:
+def fits_one_padded_row(example: TrainingExample) -> bool:
     """Whether an example's sequences are all prefixes of its longest, as when no turn has rewritten the history."""
     return len(padded_rows([input_tokens(sequence) for sequence in example])) <= 1
 

@@ -62,7 +62,7 @@ def _sandbox(
         "network": network,
         "keep_processes": True,
         "variables": with_defaults(container.env),
-        "writable_root": root,
+        "writable_container": root,
     }
     # With a ready image and no Dockerfile, environment/ holds files for the working folder.
     has_files = context.name == "environment" and context.is_dir() and not (context / "Dockerfile").exists()

@@ -71,15 +71,15 @@ class Broker:
         """The spec to start a client's sandbox with. Raises `CannotStart` if it asks for more than is allowed here."""
         if spec.network and not self._allow_network:
             raise CannotStart(f"sandboxes get no network here: {self._network_hint}")
-        if not spec.writable_root:
+        if not spec.writable_container:
             return spec
         if os.environ.get(ALLOW_ROOT_VARIABLE) != "1":
             raise CannotStart(
                 "this sandbox runs as root in its container, which a broker or a deployed version is given only if "
                 f"{ALLOW_ROOT_VARIABLE}=1 is set on the machine that makes it"
             )
-        root = spec.writable_root.model_copy(update={"build_has_network": self._allow_network})
-        return spec.model_copy(update={"writable_root": root})
+        root = spec.writable_container.model_copy(update={"build_has_network": self._allow_network})
+        return spec.model_copy(update={"writable_container": root})
 
 
 def _relay(client: Link, guest: Link) -> None:

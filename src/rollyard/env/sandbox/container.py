@@ -83,11 +83,15 @@ def start(engine: str, spec: SandboxSpec) -> Link:
     _require_engine(engine)
     name = new_name()
     with ExitStack() as cleanups:
-        if spec.writable_root:
-            container = _writable_container(engine, spec, spec.writable_root)
+        if spec.writable_container:
+            container = _writable_container(engine, spec, spec.writable_container)
         else:
             container = _read_only_container(engine, spec, cleanups)
-        command = [engine, "run", *run_options(engine, name, network=spec.network, as_root=bool(spec.writable_root))]
+        command = [
+            engine,
+            "run",
+            *run_options(engine, name, network=spec.network, as_root=bool(spec.writable_container)),
+        ]
         command += [*container.options, f"--pids-limit={spec.processes + 1}", f"--entrypoint={container.python[0]}"]
         command += [container.image, *container.python[1:], *GUEST_ARGUMENTS]
         return spawn_guest(command, container.setup, cleanups.pop_all(), container=(engine, name))

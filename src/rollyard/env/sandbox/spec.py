@@ -37,9 +37,9 @@ class SandboxSpec(StrictModel):
     dependencies: list[Annotated[str, AfterValidator(checked_requirement)]] = []
     variables: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]] = {}
     """Environment variables for every process."""
-    writable_root: WritableContainer | None = None
-    """If set, the sandbox is a container whose root file system is writable, with these options."""
+    writable_container: WritableContainer | None = None
+    """If set, the sandbox is a container whose files can all be written, and its guest starts as the root user."""
 
     @property
     def needs_container(self) -> bool:
-        return bool(self.image or self.writable_root)
+        return bool(self.image or self.writable_container)

@@ -19,7 +19,7 @@ from rollyard.rl.rollout.same_world import SameWorldCheck
 
 
 @dataclass(eq=False)
-class _GroupRollout:
+class _StartedGroup:
     """A group that has been started, and that training has not taken yet."""
 
     spec: GroupSpec[Any]
@@ -66,7 +66,7 @@ class RolloutBuffer:
         already_started = enumerate(islice(self._order, groups_started))
         self._to_replay = {number: spec for number, spec in already_started if number in pending}
         """The groups that must be played again, by number."""
-        self._rollouts: dict[int, _GroupRollout] = {}
+        self._started_groups: dict[int, _StartedGroup] = {}
         """The groups that are playing or have finished, by number."""
         self._slow_tasks: set[tuple[str, int]] = set()
         """The environment's name and the index of each task that has had a stale group."""
@@ -102,7 +102,7 @@ class RolloutBuffer:
             due = self._due(version)
             fresh |= self._pop_finished(due, limit=len(due))
             unfinished_due = [number for number in due if number not in fresh]
-            fresh |= self._pop_finished(self._rollouts, limit=count - len(fresh) - len(unfinished_due))
+            fresh |= self._pop_finished(self._started_groups, limit=count - len(fresh) - len(unfinished_due))
 
             if len(fresh) >= count and not unfinished_due:
                 self._fill_to(ahead, version)
@@ -113,65 +113,65 @@ class RolloutBuffer:
     @property
     def pending(self) -> list[int]:
         """The numbers of the groups that have been started, and that `take` has not yet returned as fresh."""
-        return sorted({*self._to_replay, *self._rollouts})
+        return sorted({*self._to_replay, *self._started_groups})
 
     def finished_episodes(self) -> Iterator[EpisodeRecord]:
         """The episodes of the finished groups that are waiting for a later step."""
-        for rollout in self._rollouts.values():
-            yield from rollout.group or ()
+        for started in self._started_groups.values():
+            yield from started.group or ()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for rollout in self._rollouts.values():
-            rollout.cancel_scope.cancel()
+        for started in self._started_groups.values():
+            started.cancel_scope.cancel()
         if self._background:
             with anyio.CancelScope(shield=True):
                 await asyncio.wait(self._background)
 
     def _keep_all_fresh(self, version: int) -> None:
         """Make training wait for every group that is not too old already."""
-        for rollout in self._rollouts.values():
-            if version - rollout.version <= self._max_staleness:
-                rollout.must_stay_fresh = True
+        for started in self._started_groups.values():
+            if version - started.version <= self._max_staleness:
+                started.must_stay_fresh = True
 
     def _requeue_stale(self, version: int) -> list[Group]:
         """Remove and return the finished groups that are stale, and queue them to be played again."""
         stale = []
-        for number, rollout in sorted(self._rollouts.items()):
-            if rollout.group and rollout.group.staleness(version) > self._max_staleness:
-                stale.append(rollout.group)
-                self._slow_tasks.add(_task_key(rollout.spec))
-                self._to_replay[number] = rollout.spec
-                del self._rollouts[number]
+        for number, started in sorted(self._started_groups.items()):
+            if started.group and started.group.staleness(version) > self._max_staleness:
+                stale.append(started.group)
+                self._slow_tasks.add(_task_key(started.spec))
+                self._to_replay[number] = started.spec
+                del self._started_groups[number]
         return stale
 
     def _due(self, version: int) -> list[int]:
         """The numbers of the groups that this step must wait for, because they could be stale by the next one."""
         return [
             number
-            for number, rollout in self._rollouts.items()
-            if rollout.must_stay_fresh and version - rollout.version >= self._max_staleness
+            for number, started in self._started_groups.items()
+            if started.must_stay_fresh and version - started.version >= self._max_staleness
         ]
 
     def _pop_finished(self, numbers: Collection[int], *, limit: int) -> dict[int, Group]:
         """Remove and return up to `limit` finished groups from among `numbers`, lowest number first."""
         finished: dict[int, Group] = {}
         for number in sorted(numbers):
-            group = self._rollouts[number].group
+            group = self._started_groups[number].group
             if group and len(finished) < limit:
                 finished[number] = group
-                del self._rollouts[number]
+                del self._started_groups[number]
         return finished
 
     def _fill_to(self, count: int, version: int) -> None:
         """Start groups until the buffer holds `count` of them."""
-        while len(self._rollouts) < count:
+        while len(self._started_groups) < count:
             number, spec = self._next_spec()
-            rollout = _GroupRollout(spec, version, must_stay_fresh=_task_key(spec) in self._slow_tasks)
-            self._rollouts[number] = rollout
-            task = asyncio.create_task(self._play(rollout))
+            started = _StartedGroup(spec, version, must_stay_fresh=_task_key(spec) in self._slow_tasks)
+            self._started_groups[number] = started
+            task = asyncio.create_task(self._play(started))
             self._background.add(task)
             task.add_done_callback(self._background.discard)
 
@@ -185,18 +185,18 @@ class RolloutBuffer:
         self.groups_started += 1
         return number, spec
 
-    async def _play(self, rollout: _GroupRollout) -> None:
+    async def _play(self, started: _StartedGroup) -> None:
         """Play one group and wake `take`, which raises any error from here."""
         try:
-            with rollout.cancel_scope:
-                [rollout.group] = await play_groups(
+            with started.cancel_scope:
+                [started.group] = await play_groups(
                     self._runner,
-                    [rollout.spec],
+                    [started.spec],
                     self._group_size,
                     self._on_episode,
                     self._episode_slots,
                 )
-                self._same_world_check.observe(rollout.group)
+                self._same_world_check.observe(started.group)
         except Exception as error:
             self._failure = self._failure or error
         self._rollout_ended.set()

@@ -35,32 +35,34 @@ def with_advantages(group: Group, settings: Settings, advantage: AdvantageFuncti
 
 
 def minibatches(
-    groups: Sequence[Group], settings: Settings, loss: LossFunction | None = None
+    groups: Sequence[Group], settings: Settings, custom_loss: LossFunction | None = None
 ) -> list[EpisodeMinibatch]:
-    """Split a step's groups into up to `updates_per_batch` minibatches. `loss` is the user's own function, if any.
+    """Split a step's groups into up to `updates_per_batch` minibatches.
 
     A minibatch with no gradient is left out: Adam's momentum alone would move the weights.
     """
     # An episode of a trained group counts in the loss's divisor even if its advantage is 0. It then needs no forward
     # pass, unless a KL penalty or a custom loss can give it a gradient.
-    needs_every_episode = bool(settings.kl_coefficient or loss)
+    needs_every_episode = bool(settings.kl_coefficient or custom_loss)
     result = []
     for episodes in _split(groups, settings.updates_per_batch):
         tokens = sum(len(turn.sampled) for episode in episodes for turn in turn_tokens_of(episode))
         with_tokens = [episode for episode in episodes if episode.turns]
         with_gradient = [episode for episode in with_tokens if episode.has_signal or needs_every_episode]
         if with_gradient:
-            objective = objective_for(settings, episodes=len(episodes), tokens=tokens, loss=loss)
+            objective = objective_for(settings, episodes=len(episodes), tokens=tokens, custom_loss=custom_loss)
             examples = [_training_example_with_advantages(episode, settings.teacher.share) for episode in with_gradient]
             result.append(EpisodeMinibatch(Minibatch(examples, objective, tokens), with_gradient))
     return result
 
 
-def objective_for(settings: Settings, *, episodes: int, tokens: int, loss: LossFunction | None = None) -> Objective:
+def objective_for(
+    settings: Settings, *, episodes: int, tokens: int, custom_loss: LossFunction | None = None
+) -> Objective:
     """The objective for a minibatch with this many episodes and sampled tokens."""
     is_off_policy = settings.max_staleness > 0 or settings.updates_per_batch > 1
     return Objective(
-        loss=loss or cast(BuiltInLoss, settings.loss),
+        loss=custom_loss or cast(BuiltInLoss, settings.loss),
         divisor=episodes if settings.loss in EPISODE_LEVEL_LOSSES else tokens,
         clip=settings.clip,
         max_ratio=MAX_RATIO if is_off_policy else None,

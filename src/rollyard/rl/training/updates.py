@@ -15,8 +15,8 @@ class Minibatch:
 
     examples: Sequence[TrainingExample]
     objective: Objective
-    tokens: int
-    """The number of sampled tokens, for metrics. It includes episodes whose advantage is 0, which need no example."""
+    trained_tokens: int
+    """The metric of that name. It includes the tokens of episodes whose advantage is 0, which need no example."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def update_metrics(updates: Sequence[Update]) -> UpdateMetrics:
     """Combine the measurements of one step's updates."""
     if not updates:
         return UpdateMetrics()
-    tokens = sum(update.minibatch.tokens for update in updates)
+    tokens = sum(update.minibatch.trained_tokens for update in updates)
     has_kl = bool(updates[0].minibatch.objective.kl_weight)
     return UpdateMetrics(
         loss=fmean(update.result.loss for update in updates),
