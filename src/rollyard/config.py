@@ -219,8 +219,8 @@ class Teacher(StrictModel):
     _not_blank = field_validator("model", mode="before")(not_blank)
 
     @property
-    def share(self) -> float:
-        """The teacher's share of each token's advantage, which is 0 if there is no teacher."""
+    def effective_weight(self) -> float:
+        """`weight` with its default filled in: 1 if there is a teacher, and otherwise 0."""
         return self.weight or float(bool(self.model or self.url))
 
     @property
@@ -443,7 +443,7 @@ class Settings(RolloutSettings):
 
     def _check_rl_methods(self) -> None:
         """Raise if credit for each turn, a curriculum or a teacher cannot work with the other settings."""
-        by_token = {'credit = "turn"': self.credit == "turn", "[teacher]": bool(self.teacher.share)}
+        by_token = {'credit = "turn"': self.credit == "turn", "[teacher]": bool(self.teacher.effective_weight)}
         for name, is_used in (by_token | {"[curriculum]": self.curriculum.enabled}).items():
             if is_used and self.method == "sft":
                 raise InputError(f'{name} is for reinforcement learning, and does nothing with method = "sft"')
@@ -453,7 +453,7 @@ class Settings(RolloutSettings):
             raise InputError('credit = "turn" has its own baselines: advantage must be "centered" or "leave_one_out"')
         if self.credit != "turn" and self.discount != 1:
             raise InputError('discount needs credit = "turn": without it, every turn has the whole episode\'s reward')
-        if self.teacher.is_starting_weights and self.teacher.share == 1 and self.show_examples:
+        if self.teacher.is_starting_weights and self.teacher.effective_weight == 1 and self.show_examples:
             raise InputError(
                 "the teacher would be the student itself: set teacher.model or teacher.url, or show_examples = false"
             )

@@ -82,7 +82,7 @@ Outcome: TypeAlias = Literal[
 Fate: TypeAlias = Literal["trained", "no_signal", "dropped", "stale", "evaluated"]
 """What a run did with an episode.
 
-- `trained`: it was part of a training batch.
+- `trained`: it was part of a training batch. With an advantage of 0, it only counts in the loss's divisor.
 - `no_signal`: it was left out, because all the rewards in its group were equal, and the run has no teacher.
 - `dropped`: it was left out, because it has no reward.
 - `stale`: it was left out, because its group was sampled more than `max_staleness` policy versions ago.
@@ -300,9 +300,12 @@ class EpisodeResult:
     """The environment's account of a finished episode: its outcome, reward values and tool calls."""
 
     outcome: Outcome
-    """The outcome passed to `finish`, or `constraint_failure` in two cases: a truncated last reply broke a constraint;
-    or a reward function failed after a tool call that uses the episode's world had timed out. If that episode were
-    dropped, the policy could avoid a low reward by making a tool hang."""
+    """The outcome passed to `finish`, or `constraint_failure` in two cases:
+
+    - A truncated last reply broke a constraint.
+    - A tool call that uses the world timed out, and a reward function then failed. Dropping that episode would let the
+      policy avoid a low reward by making a tool hang.
+    """
     grades: dict[str, RewardValue] = field(default_factory=dict)
     """The result of each reward function, by name."""
     calls: list[Call] = field(default_factory=list)
@@ -404,7 +407,7 @@ class Sample:
     tokens: Sequence[int]
     logprobs: Sequence[float]
     versions: Sequence[int] = ()
-    """The policy version that sampled each token. A version is the number of steps that have changed the weights."""
+    """The policy version (the number of steps that had changed the weights) of each token. Training requires it."""
     top_logprobs: Sequence[Mapping[int, float]] = ()
     """At each position, the log-probabilities of the likeliest tokens, by id. Empty unless the request asked."""
 
@@ -515,7 +518,7 @@ class EpisodeRecord:
     constraint: str | None = None
     """The name of the constraint that a reply broke."""
     ended_by: Outcome | None = None
-    """The outcome before the reward functions ran. It differs from `outcome` if one of them failed."""
+    """The outcome that the session reported. `outcome` is the same, unless a reward function failed."""
     changed_fields: dict[str, Any] | None = None
     """The fields of the task that the environment's code set during the episode, if any."""
     by_agent: bool = False

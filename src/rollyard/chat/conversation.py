@@ -1,4 +1,8 @@
-"""The token ids of one episode. Contexts reuse the ids that were sampled, and never re-encode their text."""
+"""The token ids of one episode.
+
+A context reuses the ids that were sampled for a reply, unless the chat template or an agent has changed that reply or
+what precedes it. Only then is its text encoded again.
+"""
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence

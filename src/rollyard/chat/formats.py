@@ -30,13 +30,18 @@ class CallFormat:
     """How one family of models writes its tool calls."""
 
     parse: Parser
+    """Takes a whole reply, and returns its prose and its calls. `_in_tags` and `_in_channels` make it from a reader."""
     write: Callable[[str, dict[str, Any]], str]
     """Takes a tool's name and arguments, and returns the text of the call."""
     beginning: str
-    """The text of a call up to its arguments, with `NAME` in it."""
+    """The text of a call up to its arguments, with `NAME` in it. It is prefilled when a request requires a call."""
     tags: CallTags = COMMON_CALL_TAGS
+    """The tags around a call. A format with `Channels` leaves this at its default."""
     special_tokens: tuple[str, ...] = ()
-    """The call syntax's special tokens. They keep their ids in replies, and are plain text in other roles' messages."""
+    """Every tag of a call that is one token, apart from `<tool_call>` and `</tool_call>`, which are always allowed.
+
+    They keep their ids in replies, and are plain text in other roles' messages.
+    """
     reasoning: ReasoningSyntax = THINK_TAGS
     """The tags around the same models' reasoning, or the `Channels` that frame both their reasoning and their calls."""
     end_of_turn_tokens: tuple[str, ...] = ()
@@ -48,11 +53,11 @@ class CallFormat:
     is_bare_json: bool = False
     """Whether a call has no tags, so that a reply that starts with a brace may turn out to be one."""
 
-    def span(self, text: str, first: int, last: int) -> tuple[int, int] | None:
+    def span(self, text: str, first_value_at: int, last_value_at: int) -> tuple[int, int] | None:
         """Where the tool calls start and end in text that a chat template has rendered.
 
-        `Template.render` renders dummy calls, and then swaps in the text that the model sampled. `first` and `last`
-        are the indexes in `text` of the first and the last dummy's argument value.
+        `Template.render` renders placeholder calls, and then swaps in the text that the model sampled. The two
+        indexes say where in `text` the first and the last placeholder have their argument's value.
         """
         if isinstance(self.reasoning, Channels):
             opening = self.reasoning.next_message
@@ -61,10 +66,10 @@ class CallFormat:
             opening = self.tags.opening
             skipped = 0
         closing = self.end_marker or self.tags.closing
-        start = text.rfind(opening, 0, first)
-        if closing in text[start:first]:  # that is an earlier reply's
-            start = text.rfind(self.inner_opening, start, first) if self.inner_opening else -1
-        end = text.find(closing, last)
+        start = text.rfind(opening, 0, first_value_at)
+        if closing in text[start:first_value_at]:  # that is an earlier reply's
+            start = text.rfind(self.inner_opening, start, first_value_at) if self.inner_opening else -1
+        end = text.find(closing, last_value_at)
         return (start + skipped, end + len(closing)) if start >= 0 and end >= 0 else None
 
 
@@ -85,7 +90,7 @@ def _in_tags(tags: CallTags, read: BlockReader, **fields: Any) -> CallFormat:
 
 
 def _in_channels(channels: Channels, read: SegmentReader, **fields: Any) -> CallFormat:
-    """A format in which each call is a message of its own."""
+    """A format in which each call is a `Segment` of the reply."""
     return CallFormat(partial(_parse_segments, channels, read), reasoning=channels, **fields)
 
 

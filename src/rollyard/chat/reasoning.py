@@ -71,7 +71,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Channels:
-    """A reply as a series of messages. Each has a header, which says if it is reasoning, text or a call."""
+    """A reply as a series of `Segment`s (gpt-oss's messages). A header marks each as reasoning, text or a call."""
 
     opening: str
     """The header that opens the reasoning. Text and calls have other headers."""
@@ -101,7 +101,10 @@ class Channels:
 
     @property
     def special_tokens(self) -> tuple[str, ...]:
-        """The tags that a model writes. A message's start counts only with its role, so that no other can be forged."""
+        """The tags that stay unescaped in a reply.
+
+        `end` is listed whole, with the assistant's role in it, so that a reply cannot begin another role's message.
+        """
         return self.end, *self.header_tags
 
     def segments(self, text: str, *, is_unfinished: bool = False) -> list[Segment]:

@@ -46,7 +46,7 @@ async def train(backend: Backend, job: Job, callback: Callback, *, detach: bool 
     settings = job.settings
     prompt = system_prompt(settings)
     settings.check_trainable()
-    if detach or isinstance(backend, LocalBackend):  # otherwise they come with the run's log, which is followed
+    if detach or isinstance(backend, LocalBackend):  # a server's run has these warnings in the log that is followed
         for warning in settings.warnings():
             log.warning("%s", warning)
     demonstrations = _demonstrations(settings)

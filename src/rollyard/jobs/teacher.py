@@ -24,7 +24,7 @@ async def open_teacher(
     `start` is the folder of the weights of `start_from`, and `checkpoint` that of a teacher that is another run.
     """
     teacher = settings.teacher
-    if not teacher.share:
+    if not teacher.effective_weight:
         return None
     own = await assembly.read_tokenizer_info(settings.model, start)
     score: Scorer | None
@@ -50,7 +50,7 @@ async def check_teacher_differs(settings: Settings, runner: RolloutRunner[Any], 
 
     The gradient would be rounding noise, which Adam scales up to whole steps.
     """
-    if not (settings.teacher.is_starting_weights and settings.teacher.share == 1):
+    if not (settings.teacher.is_starting_weights and settings.teacher.effective_weight == 1):
         return
     for tasks in training:
         if (await runner.initial_observation(tasks, 0)).hidden_examples:

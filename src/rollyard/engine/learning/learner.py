@@ -130,8 +130,9 @@ class LocalLearner:
                 and self._model.needs_padding
                 and not all(map(fits_one_padded_row, batch))
             ):
-                # An example's rows may not fit one pass. So passes with no gradient first give the loss L and each
-                # token's dL/dlogp. Backpropagating the sum of dL/dlogp * logp then gives the gradient of L.
+                # This model cannot use the token tree, and an example's padded rows may not fit one pass.
+                # So passes with no gradient first give the loss L, and each token's dL/dlogp.
+                # Backpropagating the sum of dL/dlogp * logp then gives the gradient of L.
                 logprobs = await self.logprobs(batch, objective.temperature)
                 loss, batch = await worker.run(partial(_linearize, objective, batch, logprobs, self._model.device))
                 objective = replace(objective, loss="cross_entropy")

@@ -19,7 +19,7 @@ _OVERSIZE_SLACK = 1.25
 """An example that exceeds even the checkpointing budget may be joined by others, up to this many times its size, so
 that they still share its prefix."""
 _PASS_COST = 1 / 16
-"""Apart from its tokens, a pass takes as long as this fraction of the budget's tokens would."""
+"""A pass's fixed overhead, as a fraction of the time that `budget` tokens take."""
 
 
 class Entry(NamedTuple):

@@ -154,15 +154,15 @@ def _read_only_container(engine: str, spec: SandboxSpec, cleanups: ExitStack) ->
     return _Container(image, options, ["python3"], guest_setup(spec, venv=venv))
 
 
-def _writable_container(engine: str, spec: SandboxSpec, root: WritableContainer) -> _Container:
+def _writable_container(engine: str, spec: SandboxSpec, options: WritableContainer) -> _Container:
     """A container that runs as its image intends. The guest starts as root, and then becomes the image's user."""
-    image = images.build(engine, root) if root.build_context else spec.image or default_image()
+    image = images.build(engine, options) if options.build_context else spec.image or default_image()
     config = images.config_of(engine, image)
     mounts, python = ([], ["python3"]) if _can_run_guest(engine, image) else system_python.mount_in_container()
     setup = guest_setup(spec) | {
-        "folder": root.folder or config.folder,
-        "user": root.user or config.user,
-        "shared_folders": root.shared_folders,
+        "folder": options.folder or config.folder,
+        "user": options.user or config.user,
+        "shared_folders": options.shared_folders,
         "entrypoint": config.entrypoint and [*config.entrypoint, "sh", "-c", "sleep infinity"],
     }
     return _Container(image, [*mounts, *_memory_options(spec.memory)], python, setup)

@@ -86,7 +86,7 @@ class RolloutBuffer:
         Args:
             version: The policy version that will be trained on the groups.
             ahead: How many more groups to keep playing, for later steps.
-            is_run_ending: Whether the run is so near its end that no group could be played in a stale one's place.
+            is_run_ending: Whether to wait for slow groups and let none go stale, as too few steps remain to replay one.
         """
         if is_run_ending:
             self._keep_all_fresh(version)

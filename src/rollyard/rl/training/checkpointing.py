@@ -125,9 +125,10 @@ class Checkpointer:
             ) from None
 
     def prune(self) -> None:
-        """Delete all checkpoints but the best one, the latest `checkpoints.keep`, and any whose scores were lost.
+        """Delete all checkpoints but the best one, the latest `checkpoints.keep`, and any that cannot be ranked.
 
-        `RunFolder.best_step` says which is best. A damaged checkpoint does not take a whole one's place.
+        `RunFolder.best_step` says which is best. A checkpoint cannot be ranked if the file with its evaluation or its
+        metrics is lost. A damaged checkpoint does not take a whole one's place.
         """
         checkpoints = self._folder.checkpoints
         steps = checkpoints.steps()

@@ -7,7 +7,7 @@ from statistics import fmean
 from rollyard.engine.learning.interface import Learner
 from rollyard.errors import RollyardError
 from rollyard.records import TurnTokens
-from rollyard.rl.training.policy_gradient import example_with_uniform_advantage
+from rollyard.rl.training.policy_gradient import example_for_logprobs
 
 # How far two computations of the same log-probability may differ. In bfloat16, rounding alone makes a few tokens differ
 # by much, and the more tokens there are, the larger the largest. A fault moves most tokens, which the mean shows.
@@ -66,7 +66,7 @@ async def check_vllm_logprobs(
 
     async def mean_gap(temperature: float, *, without_adapter: bool = False) -> float:
         [logprobs] = await learner.logprobs(
-            [example_with_uniform_advantage(checked, advantage=0)], temperature, without_adapter=without_adapter
+            [example_for_logprobs(checked)], temperature, without_adapter=without_adapter
         )
         return fmean(difference for _, difference in logprob_differences(checked, logprobs))
 

@@ -51,7 +51,10 @@ def minibatches(
         with_gradient = [episode for episode in with_tokens if episode.has_signal or needs_every_episode]
         if with_gradient:
             objective = objective_for(settings, episodes=len(episodes), tokens=tokens, custom_loss=custom_loss)
-            examples = [_training_example_with_advantages(episode, settings.teacher.share) for episode in with_gradient]
+            examples = [
+                _training_example_with_advantages(episode, settings.teacher.effective_weight)
+                for episode in with_gradient
+            ]
             result.append(EpisodeMinibatch(Minibatch(examples, objective, tokens), with_gradient))
     return result
 
@@ -76,12 +79,17 @@ def turn_tokens_of(episode: EpisodeRecord) -> list[TurnTokens]:
     return [turn.tokens for turn in episode.turns if turn.tokens]
 
 
+def example_for_logprobs(turns: Sequence[TurnTokens]) -> TrainingExample:
+    """An episode's turns with no advantages, for `Learner.logprobs`."""
+    return [TokenSequence(turn.context, turn.sampled) for turn in turns]
+
+
 def example_with_uniform_advantage(turns: Sequence[TurnTokens], advantage: float) -> TrainingExample:
     """The training example of an episode's turns. Every sampled token gets the same advantage."""
     return [TokenSequence(turn.context, turn.sampled, [advantage] * len(turn.sampled), turn.logprobs) for turn in turns]
 
 
-def _training_example_with_advantages(episode: EpisodeRecord, teacher_share: float) -> TrainingExample:
+def _training_example_with_advantages(episode: EpisodeRecord, teacher_weight: float) -> TrainingExample:
     """The training example of an episode. A token has its turn's advantage, mixed with the teacher's if it has one."""
     sequences = []
     for turn in episode.turns:
@@ -90,7 +98,7 @@ def _training_example_with_advantages(episode: EpisodeRecord, teacher_share: flo
             advantages = [advantage] * len(tokens.sampled)
             if turn.teacher_logprobs:
                 advantages = [
-                    (1 - teacher_share) * advantage + teacher_share * (teacher_logprob - sampled_logprob)
+                    (1 - teacher_weight) * advantage + teacher_weight * (teacher_logprob - sampled_logprob)
                     for teacher_logprob, sampled_logprob in zip(turn.teacher_logprobs, tokens.logprobs, strict=True)
                 ]
             sequences.append(TokenSequence(tokens.context, tokens.sampled, advantages, tokens.logprobs))

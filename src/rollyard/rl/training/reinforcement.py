@@ -30,7 +30,7 @@ from rollyard.rl.training.logprob_check import check_vllm_logprobs, describe_exc
 from rollyard.rl.training.loop import Components
 from rollyard.rl.training.policy_gradient import (
     EpisodeMinibatch,
-    example_with_uniform_advantage,
+    example_for_logprobs,
     turn_tokens_of,
     with_advantages,
 )
@@ -209,9 +209,7 @@ class ReinforcementLearning:
             return []
         turns = turn_tokens_of(episode)
         temperature = self._settings.sampling.temperature
-        [logprobs] = await self._components.learner.logprobs(
-            [example_with_uniform_advantage(turns, advantage=0)], temperature
-        )
+        [logprobs] = await self._components.learner.logprobs([example_for_logprobs(turns)], temperature)
         return [gap for token_version, gap in logprob_differences(turns, logprobs) if token_version == version]
 
     def _metrics(self, batch: RolloutBatch, updates: Sequence[Update], step: int, version: int) -> dict[str, Any]:
