@@ -438,7 +438,7 @@ class Turn:
     message: Message
     usage: Usage = Usage()
     cut: bool = False
-    """Whether a token limit truncated the reply, which ends the episode."""
+    """Whether a token limit truncated the reply, which ends the episode. `Usage.is_capped` does not."""
     tokens: TurnTokens | None = None
     """The turn's exact tokens, which training needs. Only a policy with a `Sampler` has them."""
     position: int | None = None

@@ -38,16 +38,20 @@ class CallFormat:
     tags: CallTags = COMMON_CALL_TAGS
     """The tags around a call. A format with `Channels` leaves this at its default."""
     special_tokens: tuple[str, ...] = ()
-    """Every tag of a call that is one token, apart from `<tool_call>` and `</tool_call>`, which are always allowed.
+    """The special tokens of this family's tokenizer that occur in a call.
 
-    They keep their ids in replies, and are plain text in other roles' messages.
+    They keep their ids in replies, and are plain text in other roles' messages. `<tool_call>`, `</tool_call>` and the
+    tags of a `Channels` are handled already, and are not listed here.
     """
     reasoning: ReasoningSyntax = THINK_TAGS
     """The tags around the same models' reasoning, or the `Channels` that frame both their reasoning and their calls."""
     end_of_turn_tokens: tuple[str, ...] = ()
     """Two end tokens: one for a turn with calls, then one for a turn without. Empty if any end token will do."""
     end_marker: str = ""
-    """The text with which a call ends, such as a brace. Required with `Channels`, or if `tags.closing` is empty."""
+    """The text after a placeholder call's one flat argument that ends the call, such as a brace. See `span`.
+
+    It is required with `Channels`, or if `tags.closing` is empty.
+    """
     inner_opening: str = ""
     """A tag that starts each call. Needed only if the template may omit `tags.opening`, as DeepSeek-R1's does."""
     is_bare_json: bool = False

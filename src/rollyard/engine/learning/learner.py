@@ -115,15 +115,15 @@ class LocalLearner:
             prefix = SharedPrefix(part.prefix)
             for entries in part.micro_batches:
                 await self._run_pass(partial(forward, entries, prefix))
-        ranks = await self._model.worker.run(partial(self._process_group.gather, totals))
-        return _by_example(batch, ranks)
+        all_totals = await self._model.worker.run(partial(self._process_group.gather, totals))
+        return _by_example(batch, all_totals)
 
     async def forward_backward(self, batch: Sequence[TrainingExample], objective: Objective) -> ForwardResult:
         worker = self._model.worker
         totals = _RankTotals()
         if not self._yield_to_sampler:
             await worker.run(self._model.drop_caches)
-        loss = None
+        loss_before_linearizing: float | None = None
         try:
             if (
                 needs_whole_examples(objective)
@@ -134,7 +134,8 @@ class LocalLearner:
                 # So passes with no gradient first give the loss L, and each token's dL/dlogp.
                 # Backpropagating the sum of dL/dlogp * logp then gives the gradient of L.
                 logprobs = await self.logprobs(batch, objective.temperature)
-                loss, batch = await worker.run(partial(_linearize, objective, batch, logprobs, self._model.device))
+                linearize = partial(_linearize, objective, batch, logprobs, self._model.device)
+                loss_before_linearizing, batch = await worker.run(linearize)
                 objective = replace(objective, loss="cross_entropy")
             plan = await worker.run(partial(self._plan, batch, keep_examples_whole=needs_whole_examples(objective)))
             for part in plan:
@@ -148,13 +149,17 @@ class LocalLearner:
             with anyio.CancelScope(shield=True):
                 await worker.run(self._optimizer.zero_grad)
             raise
-        ranks = await worker.run(partial(self._process_group.gather, totals))
-        kl = sum(rank.kl for rank in ranks)
+        all_totals = await worker.run(partial(self._process_group.gather, totals))
+        kl = sum(rank.kl for rank in all_totals)
+        if loss_before_linearizing is None:
+            loss = sum(rank.loss for rank in all_totals)
+        else:
+            loss = loss_before_linearizing + objective.kl_weight * kl
         return ForwardResult(
-            loss=sum(rank.loss for rank in ranks) if loss is None else loss + objective.kl_weight * kl,
+            loss=loss,
             kl=kl,
-            logprobs=_by_example(batch, ranks),
-            computed_tokens=sum(rank.computed_tokens for rank in ranks),
+            logprobs=_by_example(batch, all_totals),
+            computed_tokens=sum(rank.computed_tokens for rank in all_totals),
             flat_tokens=sum(len(PackedBatch(example).tokens) for example in batch),
         )
 
@@ -188,13 +193,15 @@ class LocalLearner:
 
     def _plan(self, batch: Sequence[TrainingExample], *, keep_examples_whole: bool) -> list[PrefixedMicroBatches]:
         """This rank's micro-batches."""
-        ranks = self._process_group
+        process_group = self._process_group
         planned = plan_micro_batches(
-            batch, self._model, ranks, self._micro_batch_tokens, keep_examples_whole=keep_examples_whole
+            batch, self._model, process_group, self._micro_batch_tokens, keep_examples_whole=keep_examples_whole
         )
-        if ranks.is_sharded:
+        if process_group.is_sharded:
             passes = sum(len(part.micro_batches) for part in planned)
-            planned.append(PrefixedMicroBatches((), [_DUMMY_MICRO_BATCH] * (max(ranks.gather(passes)) - passes)))
+            planned.append(
+                PrefixedMicroBatches((), [_DUMMY_MICRO_BATCH] * (max(process_group.gather(passes)) - passes))
+            )
         return planned
 
     async def _run_pass(self, compute: Callable[[], None]) -> None:
@@ -318,9 +325,9 @@ def _linearize(
     return loss.item() / objective.divisor, weighted
 
 
-def _by_example(batch: Sequence[TrainingExample], ranks: Sequence[_RankTotals]) -> list[list[float]]:
+def _by_example(batch: Sequence[TrainingExample], all_totals: Sequence[_RankTotals]) -> list[list[float]]:
     """Each example's log-probabilities, joined from the ranks and micro-batches that computed its sequences."""
-    by_sequence = {key: logprobs for rank in ranks for key, logprobs in rank.logprobs.items()}
+    by_sequence = {key: logprobs for rank in all_totals for key, logprobs in rank.logprobs.items()}
     return [
         [logprob for entry in entries for logprob in by_sequence[entry.example, entry.index_in_example]]
         for entries in entries_by_example(batch)

@@ -10,7 +10,7 @@ from rollyard.config import EPISODE_LEVEL_LOSSES
 from rollyard.engine.learning.interface import LossFunction, Objective
 from rollyard.errors import RollyardError, with_author_frames
 
-_TRUNCATION_MARGIN = 1e-3
+_RATIO_CAP_MARGIN = 1e-3
 """How far the cap on importance ratios stays above the upper clip bound of PPO and GSPO.
 
 A capped ratio that lay inside the clip range would keep a gradient that clipping should remove.
@@ -61,7 +61,7 @@ def _clipped_surrogate(
 ) -> Tensor:
     """PPO's loss. Clipping does not bound a large ratio with a negative advantage, so ratios are also capped."""
     if max_ratio:
-        max_ratio = max(max_ratio, high + _TRUNCATION_MARGIN)
+        max_ratio = max(max_ratio, high + _RATIO_CAP_MARGIN)
     ratios = _ratios(log_ratios, max_ratio)
     return -torch.minimum(ratios * advantages, ratios.clamp(low, high) * advantages).sum()
 

@@ -42,7 +42,8 @@ def start(spec: SandboxSpec) -> Link:
         raise CannotStart("no sandbox can be made from this image, which needs Podman or Docker." + "".join(failures))
     raise CannotStart(
         "no sandbox can be made here, and a model's code does not run without one. Install bubblewrap and python3 "
-        "(on Linux), or Podman or Docker; or set [tools.python] url to another machine's broker." + "".join(failures)
+        "(on Linux), or Podman or Docker; or send all the environment's sandboxes to another machine's broker, with "
+        "the url of [tools.python] or [tools.bash]." + "".join(failures)
     )
 
 
