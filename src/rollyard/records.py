@@ -339,7 +339,8 @@ class Session(Protocol):
     async def step(self, reply: Message, usage: Usage | None = None) -> Observation:
         """Act on one assistant message, which includes running all its tool calls.
 
-        `usage` is not counted again. A remote session passes it on, and an agent's session reports it to the agent.
+        `record_usage` has counted `usage` already. It is repeated here for the sessions that pass it on with the reply:
+        to a remote environment, or to an agent.
         """
 
     async def waiting_requests(self) -> list[PolicyRequest]:
@@ -438,7 +439,7 @@ class Turn:
     message: Message
     usage: Usage = Usage()
     cut: bool = False
-    """Whether a token limit truncated the reply, which ends the episode. `Usage.is_capped` does not."""
+    """Whether a token limit truncated the reply, which ends the episode. After `Usage.is_capped`, it goes on."""
     tokens: TurnTokens | None = None
     """The turn's exact tokens, which training needs. Only a policy with a `Sampler` has them."""
     position: int | None = None

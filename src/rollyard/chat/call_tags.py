@@ -23,7 +23,10 @@ class CallTags:
     closing: str
     """Empty if a call reaches to the next opening tag."""
     arguments: str
-    """A regex that matches a call's arguments, so that a tag inside them is skipped. See `literals` and `element`."""
+    """A regex for the text to skip when looking for a tag, so that a tag inside a call's argument does not count.
+
+    It may include the delimiter before the arguments. `literals` and `element` build such patterns.
+    """
 
     def find(self, text: str, position: int, *tags: str, is_unfinished: bool = False) -> int:
         """Where the next of the tags starts, outside any call's arguments. The text's length if none does.

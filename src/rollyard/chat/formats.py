@@ -36,7 +36,7 @@ class CallFormat:
     beginning: str
     """The text of a call up to its arguments, with `NAME` in it. It is prefilled when a request requires a call."""
     tags: CallTags = COMMON_CALL_TAGS
-    """The tags around a call. A format with `Channels` leaves this at its default."""
+    """The tags around a call. A format whose calls are segments leaves this out, and gives `reasoning` a `Channels`."""
     special_tokens: tuple[str, ...] = ()
     """The special tokens of this family's tokenizer that occur in a call.
 
@@ -48,9 +48,9 @@ class CallFormat:
     end_of_turn_tokens: tuple[str, ...] = ()
     """Two end tokens: one for a turn with calls, then one for a turn without. Empty if any end token will do."""
     end_marker: str = ""
-    """The text after a placeholder call's one flat argument that ends the call, such as a brace. See `span`.
+    """The last characters of a call, such as "}". Required with `Channels`, or if `tags.closing` is empty.
 
-    It is required with `Channels`, or if `tags.closing` is empty.
+    Only `span` uses it, on placeholder calls that have one simple argument. It is never applied to a model's own text.
     """
     inner_opening: str = ""
     """A tag that starts each call. Needed only if the template may omit `tags.opening`, as DeepSeek-R1's does."""

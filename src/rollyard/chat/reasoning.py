@@ -16,11 +16,12 @@ class ReasoningTags:
     """Reasoning between an opening and a closing tag."""
 
     opening: str
+    """The tag alone, such as `<think>`."""
     closing: str
     start: str
     """The text that goes before the reasoning: the opening tag and any white space."""
     end: str
-    """The text that goes after it."""
+    """The text that goes after it: the closing tag and any white space."""
 
     @property
     def special_tokens(self) -> tuple[str, ...]:
@@ -80,14 +81,17 @@ class Channels:
     next_message: str
     """The text that begins a message. For a reply's first message, it is in the prompt."""
     answer_header: str
+    """The header of the final answer."""
     before_call_header: str
     """The header of text that comes before a call."""
     header: str
     """A regex for any header."""
     kind_of: Callable[[str], Kind]
-    """Takes a header."""
+    """Says from a header whether its segment is reasoning, text or a call."""
     header_tags: tuple[str, ...]
+    """The special tokens that occur in headers."""
     closes_last_message: bool = False
+    """Whether the reply's last segment also ends with `closing`, before the end-of-turn token."""
 
     @property
     def start(self) -> str:

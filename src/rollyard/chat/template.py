@@ -96,11 +96,18 @@ class Template:
         self.stop = frozenset(token for token in end_tokens if token is not None)
         """Every token that ends a turn."""
 
+    def _named_or_detected_format(self) -> str | None:
+        """The format that the `tool_format` setting names, or else the detected one if that setting allows it."""
+        detected = self._traits.call_format
+        if self._tool_format in FORMATS:
+            return self._tool_format
+        if self._tool_format == "auto":
+            return detected
+        return detected if detected in V1_FORMATS else None  # for "written" and "auto_v1"
+
     def _choose_tool_format(self) -> None:
         traits = self._traits
-        chosen: str | None = self._tool_format
-        if chosen not in FORMATS:  # "auto" takes any detected format; "written" and "auto_v1", only one of V1_FORMATS
-            chosen = traits.call_format if chosen == "auto" or traits.call_format in V1_FORMATS else None
+        chosen = self._named_or_detected_format()
         self.call_format = chosen or "hermes"
         """The name of the format of this model's tool calls."""
 
@@ -108,8 +115,8 @@ class Template:
         self._uses_detected_non_v1_format = (
             self.call_format == traits.call_format and self.call_format not in V1_FORMATS
         )
-        self._needs_tool_calls = self._uses_detected_non_v1_format and traits.renders_calls
-        """Whether the template gets `tool_calls` even for a sampled reply. Many render results only after those."""
+        self._renders_placeholder_calls = self._uses_detected_non_v1_format and traits.renders_calls
+        """Whether a sampled reply is rendered with placeholder `tool_calls`. Many templates show results only then."""
         if self._uses_detected_non_v1_format:
             is_native = traits.renders_calls or traits.renders_results_after_text
         else:
@@ -220,13 +227,13 @@ class Template:
             calls = reply.pop("tool_calls")
             reply["content"] = self.syntax.write_body(reply["content"], [call["function"] for call in calls])
             reply["calls_in_content"] = calls
-        if not self._needs_tool_calls:
+        if not self._renders_placeholder_calls:
             reply.pop("calls_in_content", None)
         return reply
 
     def _can_render_calls(self, reply: TemplateMessage) -> bool:
         """Whether the template can be left to write the `tool_calls` of a reply that was not sampled."""
-        if self._needs_tool_calls:
+        if self._renders_placeholder_calls:
             return self._traits.renders_prose_with_calls or not reply["content"]
         if self._uses_detected_non_v1_format:
             return False  # its template renders no calls, and the format was detected from the vocabulary

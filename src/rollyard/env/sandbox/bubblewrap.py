@@ -15,6 +15,7 @@ from weakref import WeakSet
 from rollyard.base.venvs import Python
 from rollyard.env.sandbox import dependencies, system_python
 from rollyard.env.sandbox.link import (
+    VARIABLES,
     CannotStart,
     Link,
     SocketLink,
@@ -27,8 +28,6 @@ from rollyard.env.sandbox.spec import SandboxSpec
 
 NOBODY = 65534
 """The user and group id of `nobody`."""
-# Libraries that start a thread per core would exceed the process limit on a large machine.
-VARIABLES = {"HOME": "/work", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 _START_TIMEOUT_SECONDS = 60
 _MAX_IDLE_SERVERS = 8

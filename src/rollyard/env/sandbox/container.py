@@ -14,8 +14,16 @@ from typing import Any, NamedTuple
 
 from rollyard.base.venvs import Python
 from rollyard.env.sandbox import dependencies, images, system_python
-from rollyard.env.sandbox.bubblewrap import NOBODY, VARIABLES
-from rollyard.env.sandbox.link import CannotStart, Link, SocketLink, guest_program, guest_setup, wait_until_ready
+from rollyard.env.sandbox.bubblewrap import NOBODY
+from rollyard.env.sandbox.link import (
+    VARIABLES,
+    CannotStart,
+    Link,
+    SocketLink,
+    guest_program,
+    guest_setup,
+    wait_until_ready,
+)
 from rollyard.env.sandbox.spec import SandboxSpec, WritableContainer
 
 ENGINES = ("podman", "docker")

@@ -83,6 +83,8 @@ class RolloutBuffer:
     ) -> tuple[list[Group], list[Group]]:
         """Wait for at least `count` fresh groups. Returns them, and the stale groups that were found meanwhile.
 
+        In synchronous RL, `ahead` is 0 and no group goes stale, so this starts `count` groups and waits for them all.
+
         Args:
             version: The policy version that will be trained on the groups.
             ahead: How many more groups to keep playing, for later steps.

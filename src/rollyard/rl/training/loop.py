@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Generic, Protocol, TypeVar
 
+import anyio
 import anyio.lowlevel
 
 from rollyard.config import Settings
@@ -25,7 +26,9 @@ from rollyard.rl.training.early_stopping import EarlyStop
 from rollyard.rl.training.updates import Minibatch, Update, adam_parameters
 from rollyard.store.runs import RunFolder
 
-_do_nothing = anyio.lowlevel.checkpoint  # it only yields to the event loop
+
+async def _do_nothing() -> None:
+    await anyio.lowlevel.checkpoint()  # which lets a cancellation through
 
 
 @dataclass
