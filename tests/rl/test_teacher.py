@@ -210,5 +210,5 @@ def test_a_teachers_nan_stops_the_run(folder, other_model, serve, monkeypatch):
 
 
 def test_check_shows_the_prompt_without_hidden_examples(folder, cli):
-    assert "An example." in "".join(cli("check", folder)[1:])
-    assert "An example." not in "".join(cli("check", folder, "--no-show-examples")[1:])
+    assert "2 earlier messages" in cli("check", folder)[1]
+    assert "earlier messages" not in cli("check", folder, "--no-show-examples")[1]

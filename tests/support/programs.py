@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
@@ -34,7 +35,16 @@ def need(program, remedy="install it"):
 
 
 def need_image():
-    """Require Podman and the test image."""
+    """Require the test image, and a Podman that can run it."""
     need("podman")
     if subprocess.run(["podman", "image", "exists", IMAGE]).returncode:
         missing("the test image is missing: run .ci/make-image")
+    if error := _podman_error():
+        missing(f"Podman starts no container. Try CONTAINERS_CONF=$PWD/.ci/containers.conf: {error}")
+
+
+@cache
+def _podman_error():
+    """What Podman says if it cannot run the test image, and otherwise nothing."""
+    result = subprocess.run(["podman", "run", "--rm", "--network=none", IMAGE, "true"], capture_output=True, text=True)
+    return result.stderr.strip() if result.returncode else ""
