@@ -122,11 +122,11 @@ async def test_requests_to_a_judge_are_retried_and_stay_within_max_concurrency(s
 
     def answer(request):
         found_a_slot.append(slots.acquire(blocking=False))
-        time.sleep(0.02)
+        time.sleep(0.3)  # so that the last episodes wait for longer than the timeout below
         slots.release()
         return (429, {}) if next(request_numbers) in (0, 3, 6) else completion('{"score": 1}')
 
-    async with EnvHarness(judged_env(serve(answer), max_concurrency=3), timeouts={"environment": 0.05}) as harness:
+    async with EnvHarness(judged_env(serve(answer), max_concurrency=3), timeouts={"environment": 1}) as harness:
         episodes = await gather([partial(harness.play, Script("a"))] * 12)
     assert {episode.reward for episode in episodes} == {1}
     assert all(found_a_slot)

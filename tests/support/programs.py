@@ -46,5 +46,5 @@ def need_image():
 @cache
 def _podman_error():
     """What Podman says if it cannot run the test image, and otherwise nothing."""
-    result = subprocess.run(["podman", "run", "--rm", "--network=none", IMAGE, "true"], capture_output=True, text=True)
+    result = subprocess.run(["podman", "run", "--rm", "--network=none", IMAGE, "echo"], capture_output=True, text=True)
     return result.stderr.strip() if result.returncode else ""
