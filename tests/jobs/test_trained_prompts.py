@@ -269,6 +269,7 @@ def test_demonstrations_are_written_in_the_template_of_the_adapter_that_a_run_st
     "options", [{"save_embeddings": True}, {"modules_to_save": ["embed_tokens", "lm_head"]}], ids=["saved", "trained"]
 )
 def test_an_adapters_added_tokens_have_the_embeddings_that_it_holds(tmp_path, tiny_model, sampled, options):
+    torch.manual_seed(0)  # some random weights write </think>, and what precedes that is no part of the reply
     adapted = adapter_in(tmp_path / "adapter", tiny_model, added=["<berth>"], **options)
     replies = []
     environment = Environment([{"prompt": "Go."}], rewards=[lambda episode: replies.append(episode.reply) or 0])
