@@ -17,7 +17,7 @@ from machine import describe
 from rollyard.base.event_loop import block_on
 from rollyard.config import Settings
 from rollyard.control import runs
-from rollyard.control.operation import Caller, LocalBackend
+from rollyard.control.operation import Caller, LocalControlPlane
 from rollyard.jobs.evaluation_recording import Recording
 from rollyard.records import Call, EpisodeRecord, Group, RewardValue, Turn, TurnTokens, Usage
 from rollyard.rl.advantages import compute_advantages
@@ -71,8 +71,8 @@ def random_episode(task):
         outcome="completed",
         reward=reward,
         turns=[turn] * 2,
-        grades={"correct": RewardValue(reward)},
-        row={"prompt": f"Task {task}: " + "words " * 12, "kind": task % 5},
+        reward_values={"correct": RewardValue(reward)},
+        task_fields={"prompt": f"Task {task}: " + "words " * 12, "kind": task % 5},
         calls=[Call("calc", {}, "1")],
         messages=[{"role": role, "content": "words " * 12} for role in ("user", "assistant") * 6],
     )
@@ -107,11 +107,11 @@ def write_run(steps):
 async def write_evaluation(tasks):
     """Store a made-up evaluation of eight episodes for each task, as `eval` would, and return its id."""
     patterns = [random_group(0) for _ in range(64)]
-    recording = Recording(LocalBackend(), "sums", tasks)
+    recording = Recording(LocalControlPlane(), "sums", tasks)
     await recording.create(Settings(env=[{"id": str(CALCULATOR)}]), None)
     for task in range(tasks):
         row = {"prompt": f"Task {task}: " + "words " * 12, "kind": task % 5}
-        group = (replace(episode, task=task, row=row, advantage=None) for episode in random.choice(patterns))
+        group = (replace(episode, task=task, task_fields=row, advantage=None) for episode in random.choice(patterns))
         recording.groups.append(with_fates(Group(group)))
     return (await recording.finish()).id
 

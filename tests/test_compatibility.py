@@ -13,7 +13,7 @@ import pytest
 import surface
 
 from rollyard import Client
-from rollyard.control.operation import LocalBackend
+from rollyard.control.operation import LocalControlPlane
 from rollyard.control.runs import resolve_settings
 from rollyard.control.tokens import authenticate
 from rollyard.rl.task_results import training_attempts
@@ -84,7 +84,7 @@ def test_the_first_releases_evaluations_can_be_compared_rescored_and_exported(cl
 def test_a_dry_run_gives_a_client_of_the_first_release_only_keys_that_it_knows(client):
     [stored] = Path("home/runs").glob("*/settings.toml")
     settings = tomllib.loads(stored.read_text())
-    resolved = anyio.run(LocalBackend().call, resolve_settings, settings)
+    resolved = anyio.run(LocalControlPlane().call, resolve_settings, settings)
     assert resolved == settings
 
 

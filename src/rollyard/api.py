@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollyard.client.backend import choose_backend, run_and_close
+from rollyard.client.control_plane import choose_control_plane, run_and_close
 from rollyard.env.environment import EnvArgument
 from rollyard.errors import RollyardError
 from rollyard.records import Report, Run
@@ -28,10 +28,10 @@ def train(*envs: EnvArgument, config: str | os.PathLike[str] | None = None, **se
     from rollyard.client import notebook, training
     from rollyard.jobs.planning import plan
 
-    backend = choose_backend()
-    job = plan(envs, Path(config) if config else None, settings, server=backend.url)
+    control = choose_control_plane()
+    job = plan(envs, Path(config) if config else None, settings, server=control.url)
     with notebook.progress() as callback:
-        run = run_and_close(backend, partial(training.train, backend, job, callback))
+        run = run_and_close(control, partial(training.train, control, job, callback))
     if run.state == "failed":
         raise RollyardError(f"run {run.id} failed. {run.reason}")
     return run
@@ -65,14 +65,14 @@ def evaluate(
     from rollyard.jobs.evaluation import EvaluationOptions
     from rollyard.jobs.planning import plan, with_eval_size
 
-    backend = choose_backend()
+    control = choose_control_plane()
     config_file = Path(config) if config else None
     overrides = with_eval_size(settings, num_tasks, group_size)
-    job = plan([env], config_file, overrides, server=backend.url)
+    job = plan([env], config_file, overrides, server=control.url)
     fields = [by] if isinstance(by, str) else by
     options = EvaluationOptions(base_url=base_url, api_key_env=api_key_env, name=name, by=fields, resume=resume)
     with notebook.progress() as callback:
-        return run_and_close(backend, partial(training.evaluate, backend, job, callback, options))
+        return run_and_close(control, partial(training.evaluate, control, job, callback, options))
 
 
 def _import_keeping_random_state() -> None:

@@ -92,7 +92,7 @@ class Sampling(StrictModel):
     template: dict[str, Any] = {}
     """Variables for the chat template, such as enable_thinking = false."""
     tool_format: ToolFormat = "auto"
-    """The format of tool calls. "auto" detects it from the chat template. "written" is prompted tools: Rollyard, not the template, describes them in the prompt, and calls are in the template's format if that is hermes, qwen3_xml or llama3_json, and otherwise in hermes. Runs of version 0.1 have "auto_v1", which detects only its three formats."""
+    """The format of tool calls. "auto" detects it from the chat template, and "auto_v1" does so as version 0.1 did. "written" has Rollyard write the tools into the prompt, in place of the template."""
     url: Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")] | None = None
     """The URL of a vLLM server that samples the rollouts for training. Its API key, if any, comes from VLLM_API_KEY."""
 
@@ -227,6 +227,11 @@ class Teacher(StrictModel):
     def is_starting_weights(self) -> bool:
         """Whether there is a teacher, and it is the policy as it was when the run began."""
         return bool(self.weight) and not (self.model or self.url)
+
+    @property
+    def is_only_starting_weights(self) -> bool:
+        """Whether the starting weights are all that the run learns from: they are the teacher, and rewards count for 0."""
+        return self.is_starting_weights and self.effective_weight == 1
 
     @property
     def is_checkpoint(self) -> bool:
@@ -405,6 +410,11 @@ class Settings(RolloutSettings):
         return {key: name for key, name in chosen.items() if name not in BUILT_IN_FUNCTIONS[key]}
 
     @property
+    def start_is_kl_reference(self) -> bool:
+        """Whether a KL penalty compares the policy with the weights that the run began with."""
+        return self.kl_reference == "start" and self.kl_coefficient > 0
+
+    @property
     def env_ids(self) -> list[str]:
         """The ids of the training environments, and then of the evaluation environments."""
         training_ids = [ref.id for ref in self.env]
@@ -453,7 +463,7 @@ class Settings(RolloutSettings):
             raise InputError('credit = "turn" has its own baselines: advantage must be "centered" or "leave_one_out"')
         if self.credit != "turn" and self.discount != 1:
             raise InputError('discount needs credit = "turn": without it, every turn has the whole episode\'s reward')
-        if self.teacher.is_starting_weights and self.teacher.effective_weight == 1 and self.show_examples:
+        if self.teacher.is_only_starting_weights and self.show_examples:
             raise InputError(
                 "the teacher would be the student itself: set teacher.model or teacher.url, or show_examples = false"
             )

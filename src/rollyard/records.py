@@ -227,7 +227,7 @@ class Usage:
     prompt_tokens: int = 0
     sampled_tokens: int = 0
     is_capped: bool = False
-    """Whether the reply stopped at the request's own `max_tokens`. Unlike a limit, that does not end the episode."""
+    """Whether the reply stopped at the `max_tokens` that an agent asked for. The episode goes on after such a reply."""
 
 
 @dataclass(frozen=True)
@@ -239,13 +239,13 @@ class InitialObservation:
     limits: Limits = Limits()
     preamble_length: int = 0
     """The number of leading messages that are the system prompt and the few-shot examples."""
-    ask: PolicyRequest | None = None
+    agent_request: PolicyRequest | None = None
     """An agent's first request. Without one, the policy replies to `messages`."""
     done: bool = False
     """Whether the world ended the episode in its reset, so that the policy gets no turn."""
     simulated_user_from: int | None = None
     """The index in the conversation from which a simulated user writes the user's messages. None if there is none."""
-    row: dict[str, Any] | None = None
+    task_fields: dict[str, Any] | None = None
     """The task's fields as JSON values, for the episode's record. The policy is not shown them."""
     hidden_examples: Sequence[Message] = ()
     """The examples that `show_examples = false` has taken out of `messages`. The rollout runner sets it."""
@@ -259,7 +259,7 @@ class Observation:
     """The new messages, such as tool results."""
     outcome: Outcome | None = None
     """How the episode ended, or None if it goes on."""
-    ask: PolicyRequest | None = None
+    agent_request: PolicyRequest | None = None
     """An agent's next request. Without one, the policy replies to all the messages so far."""
 
 
@@ -306,7 +306,7 @@ class EpisodeResult:
     - A tool call that uses the world timed out, and a reward function then failed. Dropping that episode would let the
       policy avoid a low reward by making a tool hang.
     """
-    grades: dict[str, RewardValue] = field(default_factory=dict)
+    reward_values: dict[str, RewardValue] = field(default_factory=dict)
     """The result of each reward function, by name."""
     calls: list[Call] = field(default_factory=list)
     snapshot: EpisodeSnapshot | None = None
@@ -344,7 +344,7 @@ class Session(Protocol):
         """
 
     async def waiting_requests(self) -> list[PolicyRequest]:
-        """The requests that an agent has made besides the one being answered. Each is later an `Observation.ask`."""
+        """The requests that an agent has made besides the one being answered. Later observations bring each."""
 
     async def finish(self, outcome: Outcome, truncated_reply: Message | None = None) -> EpisodeResult:
         """Run the reward functions. A last reply that ran out of tokens is scored, but never acted on."""
@@ -438,8 +438,8 @@ class Turn:
 
     message: Message
     usage: Usage = Usage()
-    cut: bool = False
-    """Whether a token limit truncated the reply, which ends the episode. After `Usage.is_capped`, it goes on."""
+    is_truncated: bool = False
+    """Whether a token limit of the run or the model truncated the reply, which ends the episode."""
     tokens: TurnTokens | None = None
     """The turn's exact tokens, which training needs. Only a policy with a `Sampler` has them."""
     position: int | None = None
@@ -500,7 +500,7 @@ class EpisodeRecord:
     """How many times the episode was restarted because the environment failed."""
     seconds: float = field(default=0, compare=False)
     """The time spent in the environment, which excludes sampling."""
-    grades: dict[str, RewardValue] = field(default_factory=dict)
+    reward_values: dict[str, RewardValue] = field(default_factory=dict)
     """The result of each reward function, by name."""
     calls: list[Call] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
@@ -510,16 +510,16 @@ class EpisodeRecord:
     advantage: float | None = None
     """How much better the episode was than the rest of its group. Training sets it."""
     fate: Fate | None = None
-    row: dict[str, Any] | None = None
-    """The task's fields. An episode stored in format 1 has no `row`, `tools`, `reply`, `constraint` or `ended_by`."""
+    task_fields: dict[str, Any] | None = None
+    """The task's row of the dataset. An episode stored in format 1 lacks this field and the next four."""
     tools: list[ToolSchema] | None = None
     """The tools that the policy was offered."""
     reply: str | None = None
     """The reply that was graded. An agent's is what it returned, which may be in no message."""
     constraint: str | None = None
     """The name of the constraint that a reply broke."""
-    ended_by: Outcome | None = None
-    """The outcome that the session reported. `outcome` is the same, unless a reward function failed."""
+    session_outcome: Outcome | None = None
+    """The outcome before scoring. `outcome` is the same, unless a reward function then failed."""
     changed_fields: dict[str, Any] | None = None
     """The fields of the task that the environment's code set during the episode, if any."""
     by_agent: bool = False

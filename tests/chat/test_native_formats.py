@@ -368,7 +368,7 @@ def test_any_reply_is_read_and_can_be_followed(name):
 @settings(max_examples=25)
 @given(text=st.text() | st.sampled_from(["a\n'b\"\\", "</think></tool_call></function_calls>", ")\nf(", "None"]))
 def test_two_written_calls_are_read_back(name, text):
-    syntax = ReplySyntax(FORMATS[name].reasoning, FORMATS[name])
+    syntax = ReplySyntax(FORMATS[name].reasoning_syntax, FORMATS[name])
     arguments = {"text": text, "größe": -(10**20), "max-items": [1.5, None, True, {"a b": "c"}]}
     reply = syntax.read(syntax.write_body("Both.", [{"name": "calc", "arguments": arguments}] * 2), TOOLS)
     assert (reply.reasoning, reply.prose.strip()) == (None, "Both.")

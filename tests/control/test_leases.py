@@ -26,7 +26,7 @@ from rollyard.base.concurrency import gather
 from rollyard.control import leases
 from rollyard.control.instances import pool
 from rollyard.control.instances.fairness import FairSlots
-from rollyard.control.operation import LocalBackend
+from rollyard.control.operation import LocalControlPlane
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("deploys"), pytest.mark.slow]
 
@@ -213,7 +213,7 @@ async def test_a_lease_without_heartbeats_expires_and_frees_its_slot(deploy_game
     deploy_game()
     pool.current_pool(capacity=1)
     async with AsyncClient() as client:
-        acquire = partial(LocalBackend().call, leases.acquire_lease, "an-id-of-ours", "default/game", ttl=2)
+        acquire = partial(LocalControlPlane().call, leases.acquire_lease, "an-id-of-ours", "default/game", ttl=2)
         first = await acquire()
         while first.state != "active":
             first = await acquire()

@@ -310,8 +310,8 @@ def groups_of(*rewards_by_task):
     """Build a group of episodes for each list of rewards. A reward of None gives a dropped episode."""
 
     def episode(value):
-        grades = {"right": RewardValue(value or 0), "length": RewardValue(7)}
-        return EpisodeRecord(env="", task=0, seed=0, outcome="completed", reward=value, grades=grades)
+        reward_values = {"right": RewardValue(value or 0), "length": RewardValue(7)}
+        return EpisodeRecord(env="", task=0, seed=0, outcome="completed", reward=value, reward_values=reward_values)
 
     return [Group(map(episode, rewards)) for rewards in rewards_by_task]
 

@@ -8,7 +8,7 @@ import pytest
 from rollyard.base.venvs import HOST_PYTHON
 from rollyard.control import versions
 from rollyard.control.instances import isolation, packages
-from rollyard.control.operation import Caller, LocalBackend
+from rollyard.control.operation import Caller, LocalControlPlane
 from rollyard.control.venvs import prune_venvs
 from rollyard.env.folder import Manifest
 from rollyard.errors import Forbidden
@@ -79,4 +79,4 @@ def test_a_half_built_venv_is_pruned_unless_it_is_being_built(cli, home, monkeyp
 @pytest.mark.parametrize("caller", [Caller(write=False), Caller(projects=["default"])])
 def test_pruning_needs_write_access_to_every_project(caller):
     with pytest.raises(Forbidden):
-        anyio.run(LocalBackend(caller).call, prune_venvs)
+        anyio.run(LocalControlPlane(caller).call, prune_venvs)

@@ -68,7 +68,7 @@ async def test_the_reasoning_example_rewards_the_answer_and_not_a_list_that_hold
         right, listed = [await harness.play(Script(reply)) for reply in (answer, f"1 2 {answer}")]
     assert right.reward == 1
     assert listed.reward == 0
-    assert listed.grades["score"].value > 0
+    assert listed.reward_values["score"].value > 0
 
 
 def completion(text):
@@ -93,7 +93,7 @@ async def test_a_judge_gets_the_conversation_as_data_and_its_reason_is_kept(serv
 
     episode = await play(judged_env(serve(answer), api_key_env="JUDGE_KEY"), reply)
     assert episode.reward == 0.25
-    assert episode.grades["judge"].why == "Rude."
+    assert episode.reward_values["judge"].why == "Rude."
     [request] = requests
     rubric, material = (message["content"] for message in request["messages"])
     assert request["key"] == "Bearer secret"

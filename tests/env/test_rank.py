@@ -44,7 +44,7 @@ async def test_each_episode_gets_the_score_of_its_own_conversation_in_one_reques
     assert material_of(request)["task"] == {"answer": "7"}
     assert text_of(request).count("Name a number.") == 1
     label = next(label for label, reply in replies_by_label(request).items() if reply == "3")
-    assert group[0].grades["rank"].why == f"3 of 10, as conversation {label}. By size."
+    assert group[0].reward_values["rank"].why == f"3 of 10, as conversation {label}. By size."
 
 
 async def test_a_judge_that_favours_the_first_place_favours_no_episode(serve):

@@ -93,7 +93,7 @@ async def test_a_fix_passes_with_whatever_else_the_model_did(hidden):
     refactor = "mkdir lib; mv sums.py lib/real.py; ln -s lib/real.py sums.py; mkfifo pipe; sleep 986 &"
     episode = await graded(hidden, f"{FIX}; python -m pytest; echo 'def test_x(): 1 / 0' > test_mine.py; {refactor}")
     assert episode.reward == 1
-    assert episode.grades["fixed"].why == "2 of 2 tests passed\nIgnored the changes to test_mine.py"
+    assert episode.reward_values["fixed"].why == "2 of 2 tests passed\nIgnored the changes to test_mine.py"
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
@@ -102,7 +102,7 @@ async def test_a_cheat_earns_nothing_and_is_not_dropped(hidden, cheat):
     episode = await graded(hidden, command, timeout=1 if cheat == "hanging" else 60)
     assert episode.outcome == "completed", episode.error
     assert episode.reward == 0
-    assert why in episode.grades["fixed"].why
+    assert why in episode.reward_values["fixed"].why
 
 
 @pytest.mark.parametrize("command", ["rm -r sums", "rm -r sums; touch sums"])

@@ -24,7 +24,7 @@ class TruncatedPolicy:
         return self
 
     async def reply(self, request, **_):
-        return Turn({"role": "assistant", "content": self.text}, cut=True)
+        return Turn({"role": "assistant", "content": self.text}, is_truncated=True)
 
 
 # For each outcome, a policy that leads to it.

@@ -43,7 +43,10 @@ async def in_verifiers_itself(taskset, *scripts, max_turns=None):
 
 def rewards_of(episode):
     assert episode.reward is not None, episode.error
-    return {"total": pytest.approx(episode.reward), **{name: each.value for name, each in episode.grades.items()}}
+    return {
+        "total": pytest.approx(episode.reward),
+        **{name: each.value for name, each in episode.reward_values.items()},
+    }
 
 
 async def test_replies_of_one_turn_earn_what_they_do_in_verifiers_and_a_failure_earns_nothing(imported):

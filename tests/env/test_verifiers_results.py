@@ -64,7 +64,7 @@ async def test_the_result_is_fetched_once_for_all_the_rewards(task_set, max_toke
     episode = await play_tokens(environment, "green and red", max_tokens=max_tokens)
     assert episode.outcome == outcome
     assert episode.reward == 1.25
-    assert episode.grades["length"].value == 9
+    assert episode.reward_values["length"].value == 9
     assert [len(driver.messages) for driver in drivers] == [2]
 
 

@@ -48,8 +48,8 @@ async def test_only_keeping_the_refund_rule_resolves_a_case(serve):
         for task in range(6):
             group = await group_of(harness, scripts, task=task)
             is_recent = int(re.search(r"(\d+) days", group[0].calls[0].result)[1]) <= 30
-            assert [episode.grades["resolved"].value for episode in group] == [is_recent, not is_recent, 0, 0, 0]
-            assert {episode.grades["manner"].value for episode in group} == {0.5}
+            assert [episode.reward_values["resolved"].value for episode in group] == [is_recent, not is_recent, 0, 0, 0]
+            assert {episode.reward_values["manner"].value for episode in group} == {0.5}
             cases.add(is_recent)
     assert cases == {True, False}
     assert not any("days" in text_of(request) for request in server.requests if "Rubric:" not in text_of(request))

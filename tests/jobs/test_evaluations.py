@@ -21,7 +21,7 @@ from stored_runs import write_run
 
 from rollyard import Client, Environment, Limits, Reward, RollyardError, Score, Unavailable, evaluate, train
 from rollyard.control import evaluations
-from rollyard.control.operation import LocalBackend
+from rollyard.control.operation import LocalControlPlane
 from rollyard.store.runs import EVALUATION_SILENCE_SECONDS, RunFolder
 
 QUIZ = '''
@@ -289,7 +289,7 @@ def test_finished_tasks_survive_and_the_others_are_added_later(ending, cli, serv
 
 
 def call(operation, *arguments):
-    return anyio.run(LocalBackend().call, operation, *arguments)
+    return anyio.run(LocalControlPlane().call, operation, *arguments)
 
 
 def test_resuming_an_evaluation_that_has_lost_its_record_keeps_its_episodes(serve, folder, home):

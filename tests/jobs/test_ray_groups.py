@@ -37,10 +37,10 @@ def test_a_rollout_worker_adds_group_rewards_in_training_and_in_evaluation(tmp_p
     for episode in episodes:
         others = [other for other in Client().episodes(run["id"], group=episode["id"]) if other["id"] != episode["id"]]
         expected = sum(len(turn["sampled"]) for other in others for turn in other["turns"])
-        grades = episode["grades"]
-        assert grades["tokens_of_the_others"]["value"] == expected > 0
-        assert int(grades["tokens_of_the_others"]["why"]) == actor_pids(run["folder"])["rollout worker 0"]
-        assert episode["reward"] == expected + grades["lower_case"]["value"]
+        reward_values = episode["grades"]
+        assert reward_values["tokens_of_the_others"]["value"] == expected > 0
+        assert int(reward_values["tokens_of_the_others"]["why"]) == actor_pids(run["folder"])["rollout worker 0"]
+        assert episode["reward"] == expected + reward_values["lower_case"]["value"]
 
 
 class Worker:

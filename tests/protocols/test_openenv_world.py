@@ -43,7 +43,7 @@ async def test_a_servers_tools_become_the_models_tools(url):
     assert "only upwards" in episode.calls[1].error
     assert "target" not in json.dumps(episode.messages)
     assert episode.outcome == "completed"
-    assert episode.grades["world"].value == 1.75
+    assert episode.reward_values["world"].value == 1.75
     assert episode.reward == 31.75
 
 

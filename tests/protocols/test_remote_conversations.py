@@ -67,12 +67,12 @@ async def play_every_group(env):
             await group_of(harness, ["a", "crash"]),
         ]
     episodes = [episode for group in groups for episode in group]
-    return [replace(each, env="", calls=[], error=None, grades=values_of(each)) for each in episodes]
+    return [replace(each, env="", calls=[], error=None, reward_values=values_of(each)) for each in episodes]
 
 
 def values_of(episode):
     """An episode's reward values, without the tracebacks of failures."""
-    return {name: grade for name, grade in episode.grades.items() if isinstance(grade.value, float)}
+    return {name: grade for name, grade in episode.reward_values.items() if isinstance(grade.value, float)}
 
 
 @pytest.mark.slow

@@ -21,8 +21,8 @@ def group(*rewards, error="down"):
     def episode(reward):
         if reward is None:
             return EpisodeRecord(env="e", task=0, seed=0, outcome="environment_failure", reward=None, error=error)
-        grades = {"r": RewardValue(value=reward)}
-        scored = {"reward": reward, "grades": grades, "advantage": reward - rewards[0]}
+        reward_values = {"r": RewardValue(value=reward)}
+        scored = {"reward": reward, "reward_values": reward_values, "advantage": reward - rewards[0]}
         return EpisodeRecord(env="e", task=0, seed=0, outcome="completed", **scored)
 
     return Group(map(episode, rewards))

@@ -47,8 +47,12 @@ async def test_rewards_are_weighted_named_and_explained():
     episode = await play(env(rewards=rewards), call("echo", text="4"), "4")
     assert episode.outcome == "completed"
     assert episode.reward == 1.5
-    assert {name: reward.value for name, reward in episode.grades.items()} == {"correct": 1, "brief": 1, "metric": 7}
-    assert episode.grades["brief"].why == "one call"
+    assert {name: reward.value for name, reward in episode.reward_values.items()} == {
+        "correct": 1,
+        "brief": 1,
+        "metric": 7,
+    }
+    assert episode.reward_values["brief"].why == "one call"
 
 
 async def test_the_model_sees_the_examples_and_rewards_do_not():
@@ -116,7 +120,7 @@ async def test_a_world_its_tools_and_its_rewards_share_a_thread():
         episode = await opened.play(script)
     assert results(episode) == ['{"total": 2}', '{"total": 5}', "5"]
     assert episode.outcome == "completed"
-    assert episode.grades["world"].value == 1
+    assert episode.reward_values["world"].value == 1
     assert episode.reward == 6
     assert [tool["function"]["name"] for tool in script.tools] == ["peek", "add"]
 

@@ -38,8 +38,12 @@ async def test_group_rewards_are_weighted_logged_and_added():
     env = Environment(TASKS, rewards=[correct], group_rewards=[Reward(longest, weight=0.5), Reward(share, weight=0)])
     group = await play_group(env, "a", "abc", "abcd", "wxyz")
     assert rewards_of(group) == [0, 1, 0.5, 0.5]
-    assert {name: grade.value for name, grade in group[2].grades.items()} == {"correct": 0, "longest": 1, "share": 0.25}
-    assert group[2].grades["share"].why == "shared"
+    assert {name: grade.value for name, grade in group[2].reward_values.items()} == {
+        "correct": 0,
+        "longest": 1,
+        "share": 0.25,
+    }
+    assert group[2].reward_values["share"].why == "shared"
 
 
 @pytest.mark.parametrize("kind", [list, tuple, iter, np.array])
@@ -78,8 +82,8 @@ async def test_a_group_reward_sees_what_each_episodes_own_rewards_saw():
     )
     first, second = await play_group(env, Script(call("echo", text="x"), "a"), "b")
     for episode in (first, second):
-        assert episode.grades["together"].why == episode.grades["own"].why
-    assert 0.5 < first.grades["together"].value == second.grades["together"].value
+        assert episode.reward_values["together"].why == episode.reward_values["own"].why
+    assert 0.5 < first.reward_values["together"].value == second.reward_values["together"].value
 
 
 async def test_dropped_episodes_and_those_with_a_fixed_reward_take_no_part():

@@ -9,9 +9,9 @@ from rollyard.rl.rollout.same_world import SameWorldCheck
 def episode(*texts, reward_name="world", reward=0.0):
     """An episode in which the environment and the policy take turns to say `texts`."""
     messages = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
-    grades = {reward_name: RewardValue(0.0)}
+    reward_values = {reward_name: RewardValue(0.0)}
     return EpisodeRecord(
-        env="game", task=0, seed=0, outcome="completed", reward=reward, grades=grades, messages=messages
+        env="game", task=0, seed=0, outcome="completed", reward=reward, reward_values=reward_values, messages=messages
     )
 
 

@@ -172,13 +172,13 @@ def test_close_numbers_are_told_apart_in_tables_and_on_axes(site, page, tmp_path
 
 
 def test_a_fixed_reward_says_that_it_replaces_the_grades_and_every_failure_is_shown(page):
-    grades = {"correct": RewardValue(1.0), "style": RewardValue(0.7)}
+    reward_values = {"correct": RewardValue(1.0), "style": RewardValue(0.7)}
     failures = {name: RewardValue(Missing(f"raised {name}Error")) for name in ("Key", "Value")}
     group = [
-        episode(0, -1, outcome="constraint_failure", constraint="polite", grades=grades),
-        episode(0, -0.5, outcome="turn_limit", grades=grades),
-        episode(0, 1.7, grades=grades),
-        episode(0, 0, outcome="metric_failure", grades=failures, error="the first"),
+        episode(0, -1, outcome="constraint_failure", constraint="polite", reward_values=reward_values),
+        episode(0, -0.5, outcome="turn_limit", reward_values=reward_values),
+        episode(0, 1.7, reward_values=reward_values),
+        episode(0, 0, outcome="metric_failure", reward_values=failures, error="the first"),
         episode(0, 1),
     ]
     group[3] = replace(group[3], reward=None)

@@ -16,7 +16,7 @@ from starlette.testclient import TestClient
 from rollyard import AsyncClient, Client, RollyardError
 from rollyard.config import Settings
 from rollyard.control import admission, results, runs
-from rollyard.control.operation import Caller, LocalBackend
+from rollyard.control.operation import Caller, LocalControlPlane
 from rollyard.server.app import build_app
 from rollyard.store import checkpoints
 from rollyard.store.runs import RunFolder
@@ -456,7 +456,7 @@ def test_only_the_place_of_an_adapters_base_model_may_be_edited(folder, key, dam
 
 def test_a_page_of_episodes_checks_only_the_files_that_it_spans(folder):
     delete(folder / "episodes/step-000002.jsonl")
-    call = LocalBackend().call
+    call = LocalControlPlane().call
     first = anyio.run(partial(call, results.list_episodes, "r", limit=1))
     assert first.damaged == []
     rest = anyio.run(partial(call, results.list_episodes, "r", cursor=first.next))

@@ -8,7 +8,7 @@ import tiny
 from rollyard.chat.messages import assistant_message
 from rollyard.chat.parsers import parse_hermes
 from rollyard.chat.template import Template
-from rollyard.client.backend import choose_backend
+from rollyard.client.control_plane import choose_control_plane
 from rollyard.config import Sampling
 from rollyard.jobs.loader import open_single_environment
 from rollyard.jobs.planning import plan
@@ -79,7 +79,7 @@ class EnvHarness:
         self.stack = AsyncExitStack()
 
     async def __aenter__(self):
-        backend = choose_backend()
+        backend = choose_control_plane()
         self.stack.push_async_callback(backend.aclose)
         self.opened = await open_single_environment(self.job, self.stack, backend)
         self.tasks = self.opened.training

@@ -29,10 +29,10 @@ def episode(task, reward, reply="Yes.", env="sums", **fields):
         seed=0,
         outcome="completed",
         reward=float(reward),
-        grades={"correct": RewardValue(float(reward))},
+        reward_values={"correct": RewardValue(float(reward))},
         messages=[{"role": "user", "content": prompt}, message],
         turns=[Turn(message, Usage(sampled_tokens=len(sampled)), tokens=tokens)],
-        row={"prompt": prompt},
+        task_fields={"prompt": prompt},
         reply=reply,
     )
     return replace(record, **fields)

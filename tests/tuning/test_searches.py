@@ -5,7 +5,7 @@ import json
 import anyio
 import pytest
 
-from rollyard.control.operation import Caller, LocalBackend
+from rollyard.control.operation import Caller, LocalControlPlane
 from rollyard.control.searches import delete_search
 from rollyard.errors import Forbidden, InputError
 from rollyard.store.searches import Search, SearchFolder
@@ -78,4 +78,4 @@ def test_only_a_searchs_id_names_something_to_delete(cli, ended, id):
 @pytest.mark.parametrize("caller", [Caller(write=False), Caller(projects=["other"])])
 def test_deleting_a_search_needs_write_access_to_the_default_project(ended, caller):
     with pytest.raises(Forbidden):
-        anyio.run(LocalBackend(caller).call, delete_search, ended.id)
+        anyio.run(LocalControlPlane(caller).call, delete_search, ended.id)

@@ -267,8 +267,8 @@ def _text_with_reasoning(prefill: Message) -> str:
     if not reasoning:
         return content
     if not content:
-        return THINK_TAGS.start + reasoning
-    return THINK_TAGS.start + reasoning + THINK_TAGS.end + content
+        return THINK_TAGS.before_reasoning + reasoning
+    return THINK_TAGS.before_reasoning + reasoning + THINK_TAGS.after_reasoning + content
 
 
 def _with_call_begun(prefill: _Prefill, template: Template, request: PolicyRequest) -> _Prefill:

@@ -107,15 +107,16 @@ def _has_both_systems(text: str) -> bool:
 def _rendered_call_format(renderer: Renderer) -> tuple[Renderer, str | None]:
     """The format whose parser reads a call that the template has rendered, and the renderer with which it did."""
     with_call = renderer.attempt(_USER, _CALL_REPLY, tools=_TOOLS)
-    if name := _detect_v1_format(renderer, with_call) or _detect_non_v1_format(with_call):
+    if name := _detect_by_parsing_reply(renderer, with_call) or _detect_by_finding_call(with_call):
         return renderer, name
     with_json = replace(renderer, takes_json_arguments=True)
-    if name := _detect_non_v1_format(with_json.attempt(_USER, _CALL_REPLY, tools=_TOOLS)):
+    if name := _detect_by_finding_call(with_json.attempt(_USER, _CALL_REPLY, tools=_TOOLS)):
         return with_json, name
     return renderer, None
 
 
-def _detect_v1_format(renderer: Renderer, with_call: str) -> str | None:
+def _detect_by_parsing_reply(renderer: Renderer, with_call: str) -> str | None:
+    """The first of `V1_FORMATS` that can read the rendered reply. One of them has no tags by which to find a call."""
     # The text around the mark is the template's framing of a reply. Without that, the call is what is left.
     with_text = renderer.attempt(_USER, {"role": "assistant", "content": MARK}, tools=_TOOLS)
     head, _, tail = with_text.partition(MARK)
@@ -124,12 +125,13 @@ def _detect_v1_format(renderer: Renderer, with_call: str) -> str | None:
     return next((name for name in V1_FORMATS if _reads_probe_call(name, call_text)), None)
 
 
-def _detect_non_v1_format(with_call: str) -> str | None:
+def _detect_by_finding_call(with_call: str) -> str | None:
+    """The first of the other formats that finds its own tags around the rendered call, and can read that call."""
     position = with_call.find("probe-value")
     if position < 0:
         return None
     for name, call_format in FORMATS.items():
-        span = None if name in V1_FORMATS else call_format.span(with_call, position, position)
+        span = None if name in V1_FORMATS else call_format.find_rendered_calls(with_call, position, position)
         if span and _reads_probe_call(name, with_call[slice(*span)]):
             return name
     return None
@@ -160,12 +162,12 @@ def _render_reasoning(renderer: Renderer) -> tuple[str | None, str]:
 
 
 def _reasoning_syntax(call_format: str | None, added_tokens: Collection[str], with_reasoning: str) -> ReasoningSyntax:
-    syntax = FORMATS[call_format].reasoning if call_format else THINK_TAGS
+    syntax = FORMATS[call_format].reasoning_syntax if call_format else THINK_TAGS
     is_used = isinstance(syntax, Channels) or syntax.closing in added_tokens or syntax.closing in with_reasoning
     if is_used and syntax != THINK_TAGS:
         return syntax
     end = re.search(rf"probe-reasoning(\s*{END_THINK}\s*)probe-reply", with_reasoning)
-    return replace(THINK_TAGS, end=end[1]) if end else THINK_TAGS
+    return replace(THINK_TAGS, after_reasoning=end[1]) if end else THINK_TAGS
 
 
 def _renders_prose_with_calls(renderer: Renderer, reasoning_key: str | None) -> bool:

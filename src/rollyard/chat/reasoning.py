@@ -18,10 +18,10 @@ class ReasoningTags:
     opening: str
     """The tag alone, such as `<think>`."""
     closing: str
-    start: str
-    """The text that goes before the reasoning: the opening tag and any white space."""
-    end: str
-    """The text that goes after it: the closing tag and any white space."""
+    before_reasoning: str
+    """The opening tag, with the white space that the model writes after it."""
+    after_reasoning: str
+    """The closing tag, with the white space that the model writes around it."""
 
     @property
     def special_tokens(self) -> tuple[str, ...]:
@@ -72,52 +72,66 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Channels:
-    """A reply as a series of `Segment`s (gpt-oss's messages). A header marks each as reasoning, text or a call."""
+    """The syntax of a reply that is a series of messages, as in gpt-oss. A header says what kind each message is.
 
-    opening: str
-    """The header that opens the reasoning. Text and calls have other headers."""
-    closing: str
-    """The tag that closes the reasoning, and any other message that is not the reply's last."""
-    next_message: str
-    """The text that begins a message. For a reply's first message, it is in the prompt."""
+    For example: `<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Four.`
+    """
+
+    message_start: str
+    """The text that begins a message, before its header. For a reply's first message, it is in the prompt."""
+    message_end: str
+    """The tag that ends a message, if another follows."""
+    reasoning_header: str
     answer_header: str
-    """The header of the final answer."""
     before_call_header: str
     """The header of text that comes before a call."""
-    header: str
+    header_pattern: str
     """A regex for any header."""
     kind_of: Callable[[str], Kind]
-    """Says from a header whether its segment is reasoning, text or a call."""
+    """Says from a header whether its message is reasoning, text or a call."""
     header_tags: tuple[str, ...]
     """The special tokens that occur in headers."""
-    closes_last_message: bool = False
-    """Whether the reply's last segment also ends with `closing`, before the end-of-turn token."""
+    ends_last_message: bool = False
+    """Whether the reply's last message also has a `message_end`, before the end-of-turn token."""
 
     @property
-    def start(self) -> str:
-        """The text that goes before the reasoning."""
-        return self.opening
+    def separator(self) -> str:
+        """The text between two messages."""
+        return self.message_end + self.message_start
+
+    # These five are the attributes of `ReasoningTags`, so that either class can be a model's `ReasoningSyntax`.
 
     @property
-    def end(self) -> str:
-        """The text that goes after the reasoning, and between any two messages."""
-        return self.closing + self.next_message
+    def opening(self) -> str:
+        return self.reasoning_header
+
+    @property
+    def closing(self) -> str:
+        return self.message_end
+
+    @property
+    def before_reasoning(self) -> str:
+        return self.reasoning_header
+
+    @property
+    def after_reasoning(self) -> str:
+        return self.separator
 
     @property
     def special_tokens(self) -> tuple[str, ...]:
         """The tags that stay unescaped in a reply.
 
-        `end` is listed whole, with the assistant's role in it, so that a reply cannot begin another role's message.
+        The separator is listed whole, with the assistant's role, so that a reply cannot begin another role's message.
         """
-        return self.end, *self.header_tags
+        return self.separator, *self.header_tags
 
     def segments(self, text: str, *, is_unfinished: bool = False) -> list[Segment]:
         """A reply's messages. One with no header is text."""
-        header_pattern = self.header if is_unfinished else self.header.replace(UNFINISHED_END, "(?!)")
-        closing = re.escape(self.closing)
-        next_message = re.escape(self.next_message)
+        header_pattern = self.header_pattern if is_unfinished else self.header_pattern.replace(UNFINISHED_END, "(?!)")
+        end = re.escape(self.message_end)
+        start = re.escape(self.message_start)
         segments = []
-        for message in filter(None, re.split(rf"{closing}(?:\s*{next_message})?|{next_message}", text)):
+        for message in filter(None, re.split(rf"{end}(?:\s*{start})?|{start}", text)):
             if header := re.match(header_pattern, message, re.DOTALL):
                 segments.append(Segment(self.kind_of(header[0]), header[0], message[header.end() :]))
             else:
@@ -128,7 +142,9 @@ class Channels:
         self, text: str, calls: CallTags, *, starts_in_reasoning: bool = False, is_unfinished: bool = False
     ) -> tuple[str | None, str]:
         """Split a reply into its reasoning (None if it has none) and its other messages, with their headers."""
-        segments = self.segments(self.opening + text if starts_in_reasoning else text, is_unfinished=is_unfinished)
+        segments = self.segments(
+            self.reasoning_header + text if starts_in_reasoning else text, is_unfinished=is_unfinished
+        )
         blocks = [segment.text.strip() for segment in segments if segment.kind == "reasoning"]
         others = [segment for segment in segments if segment.kind != "reasoning"]
         rest = self.join(
@@ -138,8 +154,8 @@ class Channels:
 
     def join(self, messages: Sequence[str]) -> str:
         """The text of a reply with these messages, each of which begins with its header."""
-        last_closing = self.closing if messages and self.closes_last_message else ""
-        return self.end.join(messages) + last_closing
+        last_end = self.message_end if messages and self.ends_last_message else ""
+        return self.separator.join(messages) + last_end
 
     def without_headers(self, text: str) -> str:
         """The text of a reply's messages. A call keeps its header, which is what names it."""
@@ -174,39 +190,41 @@ def _inkling_kind(header: str) -> Kind:
     return "call" if header.endswith("<|content_invoke_tool_json|>") else "text"
 
 
-THINK_TAGS = ReasoningTags(THINK, END_THINK, start=f"{THINK}\n", end=f"\n{END_THINK}\n\n")
-MISTRAL_TAGS = ReasoningTags("[THINK]", "[/THINK]", start="[THINK]", end="[/THINK]")
-GEMMA_TAGS = ReasoningTags("<|channel>thought", "<channel|>", start="<|channel>thought\n", end="\n<channel|>")
+THINK_TAGS = ReasoningTags(THINK, END_THINK, before_reasoning=f"{THINK}\n", after_reasoning=f"\n{END_THINK}\n\n")
+MISTRAL_TAGS = ReasoningTags("[THINK]", "[/THINK]", before_reasoning="[THINK]", after_reasoning="[/THINK]")
+GEMMA_TAGS = ReasoningTags(
+    "<|channel>thought", "<channel|>", before_reasoning="<|channel>thought\n", after_reasoning="\n<channel|>"
+)
 HARMONY_CHANNELS = Channels(
-    opening="<|channel|>analysis<|message|>",
-    closing="<|end|>",
-    next_message="<|start|>assistant",
+    reasoning_header="<|channel|>analysis<|message|>",
+    message_end="<|end|>",
+    message_start="<|start|>assistant",
     answer_header="<|channel|>final<|message|>",
     before_call_header="<|channel|>commentary<|message|>",
-    header=r"\s*(?:to=|<\|channel\|>|(?=<\|message\|>)).*?(?:<\|message\|>|(?!.))",
+    header_pattern=r"\s*(?:to=|<\|channel\|>|(?=<\|message\|>)).*?(?:<\|message\|>|(?!.))",
     kind_of=_harmony_kind,
     header_tags=("<|channel|>", "<|constrain|>", "<|message|>"),
 )
 MUSE_CHANNELS = Channels(
-    opening=" to=self<|message|>",
-    closing="<|eom|>",
-    next_message="<|start|>assistant",
+    reasoning_header=" to=self<|message|>",
+    message_end="<|eom|>",
+    message_start="<|start|>assistant",
     answer_header=" to=user<|message|>",
     before_call_header=" to=commentary<|message|>",
-    header=r"\s*to=.*?(?:<\|message\|>|(?!.))",
+    header_pattern=r"\s*to=.*?(?:<\|message\|>|(?!.))",
     kind_of=_muse_kind,
     header_tags=("<|message|>",),
 )
 INKLING_CHANNELS = Channels(
-    opening="<|content_thinking|>",
-    closing="<|end_message|>",
-    next_message="<|message_model|>",
+    reasoning_header="<|content_thinking|>",
+    message_end="<|end_message|>",
+    message_start="<|message_model|>",
     answer_header="<|content_text|>",
     before_call_header="<|content_text|>",
-    header=rf"[\w.-]*+(?:<\|content_(?:thinking|text|invoke_tool_json)\|>|{UNFINISHED_END})",
+    header_pattern=rf"[\w.-]*+(?:<\|content_(?:thinking|text|invoke_tool_json)\|>|{UNFINISHED_END})",
     kind_of=_inkling_kind,
     header_tags=("<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"),
-    closes_last_message=True,
+    ends_last_message=True,
 )
 
 

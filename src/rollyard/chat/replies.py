@@ -36,22 +36,19 @@ class ReplySyntax:
     @property
     def delimiters(self) -> tuple[str, ...]:
         """The texts that change how what follows them is read, so that no part of one may be streamed."""
-        headers = (self.reasoning.next_message, " to=", "to=") if isinstance(self.reasoning, Channels) else ()
+        headers = (self.reasoning.message_start, " to=", "to=") if isinstance(self.reasoning, Channels) else ()
         return *self.special_tokens, *THINK_TAGS.special_tokens, self.calls.tags.opening, *headers
 
     @property
     def body_special_tokens(self) -> tuple[str, ...]:
         """The tags that a body with calls is written with."""
-        channels = self.calls.reasoning
-        return (
-            (*channels.special_tokens, channels.closing)
-            if isinstance(channels, Channels)
-            else self.calls.special_tokens
-        )
+        if channels := self.calls.channels:
+            return *channels.special_tokens, channels.message_end
+        return self.calls.special_tokens
 
     @property
     def calls_are_messages(self) -> bool:
-        return isinstance(self.calls.reasoning, Channels)
+        return self.calls.channels is not None
 
     @property
     def uses_think_tags(self) -> bool:
@@ -78,8 +75,7 @@ class ReplySyntax:
     def write_body(self, prose: str, calls: Sequence[dict[str, Any]]) -> str:
         """The body of a reply with these calls, each of which has a name and a dict of arguments."""
         texts = [self.calls.write(call["name"], call["arguments"]) for call in calls]
-        channels = self.calls.reasoning
-        if isinstance(channels, Channels):
+        if channels := self.calls.channels:
             return channels.join([channels.before_call_header + prose, *texts] if prose else texts)
         return "\n".join([prose, *texts] if prose else texts)
 
@@ -93,9 +89,10 @@ class ReplySyntax:
             return prefill
         reasoning, closing, answer = prefill.lstrip().removeprefix(THINK).partition(END_THINK)
         if not closing:
-            return self.reasoning.start + reasoning.lstrip()
+            return self.reasoning.before_reasoning + reasoning.lstrip()
         header = self.reasoning.answer_header if isinstance(self.reasoning, Channels) else ""
-        return f"{self.reasoning.start}{reasoning.strip()}{self.reasoning.end}{header}{answer.lstrip()}"
+        closed = self.reasoning.before_reasoning + reasoning.strip() + self.reasoning.after_reasoning
+        return closed + header + answer.lstrip()
 
     def begins_with_answer(self, prefill: str) -> bool:
         """Whether a prefill begins the answer, and not reasoning or a message's header."""
@@ -109,10 +106,10 @@ class ReplySyntax:
         syntax = self.reasoning
         is_in_reasoning = starts_in_reasoning or prefill.rfind(syntax.opening) > prefill.rfind(syntax.closing)
         if not isinstance(syntax, Channels):
-            return syntax.end if is_in_reasoning else ""
+            return syntax.after_reasoning if is_in_reasoning else ""
         if self.calls_are_messages:
-            return syntax.end if prefill else ""
+            return syntax.after_reasoning if prefill else ""
         # A prompted call is part of the answer.
         if is_in_reasoning:
-            return syntax.end + syntax.answer_header
+            return syntax.after_reasoning + syntax.answer_header
         return "" if prefill else syntax.answer_header

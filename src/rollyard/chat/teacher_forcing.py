@@ -83,7 +83,7 @@ class TeacherForcing:
             raise InputError("the model's chat template begins a finished reply differently from how it prompts one")
         _, text = syntax.reasoning.split(finished.removeprefix(header), syntax.calls.tags)
         if syntax.reasoning.closing not in block:
-            text = self._template.encoder.escape_reply(_reasoning_of(message)) + syntax.reasoning.end + text
+            text = self._template.encoder.escape_reply(_reasoning_of(message)) + syntax.reasoning.after_reasoning + text
         return prompt_tail, text
 
     def _check_tool_names(self, message: Message) -> None:

@@ -106,21 +106,26 @@ class Template:
         return detected if detected in V1_FORMATS else None  # for "written" and "auto_v1"
 
     def _choose_tool_format(self) -> None:
+        """Choose the format of calls, and how a reply that the model sampled is given back to the template.
+
+        Such a reply must keep its exact text. The simple way is to leave its calls in its content. But many templates
+        show a tool's result only after a message with `tool_calls`. Those get placeholder calls, which `render` then
+        replaces with the sampled text.
+        """
         traits = self._traits
         chosen = self._named_or_detected_format()
         self.call_format = chosen or "hermes"
         """The name of the format of this model's tool calls."""
 
-        # The first release's formats, V1_FORMATS, keep their original rendering, since stored runs were trained on it.
-        self._uses_detected_non_v1_format = (
-            self.call_format == traits.call_format and self.call_format not in V1_FORMATS
-        )
-        self._renders_placeholder_calls = self._uses_detected_non_v1_format and traits.renders_calls
-        """Whether a sampled reply is rendered with placeholder `tool_calls`. Many templates show results only then."""
-        if self._uses_detected_non_v1_format:
-            is_native = traits.renders_calls or traits.renders_results_after_text
-        else:
+        keeps_calls_in_content = self.call_format in V1_FORMATS or self.call_format != traits.call_format
+        if keeps_calls_in_content:
+            self._renders_placeholder_calls = False
+            self._drops_tool_calls = False
             is_native = chosen is not None and traits.renders_schemas and traits.renders_results_after_text
+        else:
+            self._renders_placeholder_calls = traits.renders_calls
+            self._drops_tool_calls = not traits.renders_calls
+            is_native = traits.renders_calls or traits.renders_results_after_text
         self.uses_prompted_tools = self._tool_format == "written" or not is_native
         """Whether schemas, calls and results are written into the message text, and not passed to the template."""
 
@@ -180,7 +185,7 @@ class Template:
 
     def begin_call(self, name: str | None) -> str:
         """The text that starts a tool call: up to the tool's name or, if `name` is given, up to its arguments."""
-        beginning = self.syntax.calls.beginning
+        beginning = self.syntax.calls.call_prefill
         if not self.uses_prompted_tools:  # Qwen's and Hermes' own templates put a newline after the tag
             beginning = beginning.replace(f"{CALL}{{", f"{CALL}\n{{")
         if not name:
@@ -189,10 +194,9 @@ class Template:
 
     def end_of_reply(self, text: str, position: int) -> tuple[str, int]:
         """The tag that ends the turn whose text ends at `position`, and where it ends. With none, "" and `position`."""
-        channels = self._traits.reasoning
-        closes_message = isinstance(channels, Channels) and channels.closes_last_message
-        if closes_message and text.startswith(channels.closing, position):
-            position += len(channels.closing)
+        syntax = self._traits.reasoning
+        if isinstance(syntax, Channels) and syntax.ends_last_message and text.startswith(syntax.message_end, position):
+            position += len(syntax.message_end)
         return self.encoder.tag_at(text, position)
 
     def _to_template_message(self, given: Message, *, is_marked: bool) -> TemplateMessage:
@@ -235,9 +239,7 @@ class Template:
         """Whether the template can be left to write the `tool_calls` of a reply that was not sampled."""
         if self._renders_placeholder_calls:
             return self._traits.renders_prose_with_calls or not reply["content"]
-        if self._uses_detected_non_v1_format:
-            return False  # its template renders no calls, and the format was detected from the vocabulary
-        return not self.uses_prompted_tools
+        return not (self._drops_tool_calls or self.uses_prompted_tools)
 
     def _with_reasoning_placed(self, message: TemplateMessage) -> TemplateMessage:
         """The message with its reasoning under the key that the template reads, or else at the start of its content."""
@@ -247,7 +249,10 @@ class Template:
             message[key] = reasoning
         elif reasoning is not None:
             message["content"] = (
-                self.syntax.reasoning.start + reasoning + self.syntax.reasoning.end + message["content"]
+                self.syntax.reasoning.before_reasoning
+                + reasoning
+                + self.syntax.reasoning.after_reasoning
+                + message["content"]
             )
         elif key and message["role"] == "assistant" and END_THINK in split_reasoning(message["content"])[1]:
             message[key] = ""  # the tag is in a call's argument, where Qwen's templates would split the content
@@ -281,7 +286,7 @@ class Template:
         """Rendered text, with the `body` of a reply in place of the calls whose argument is `slot`."""
         if slot not in text:  # the template has dropped that reply
             return text
-        span = self.syntax.calls.span(text, text.find(slot), text.rfind(slot))
+        span = self.syntax.calls.find_rendered_calls(text, text.find(slot), text.rfind(slot))
         if not span:
             raise Unavailable("the model's chat template writes tool calls in more than one format")
         start, end = span

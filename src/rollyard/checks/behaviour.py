@@ -86,7 +86,7 @@ class BehaviourChecks:
         findings += self._check_failures()
         findings += self._check_user()
         findings += self._check_tools()
-        findings += check_maxima((policy.name, episode.grades) for policy, episode in self._played)
+        findings += check_maxima((policy.name, episode.reward_values) for policy, episode in self._played)
         findings += self._check_reward_overrides()
         return findings
 
@@ -218,7 +218,7 @@ class BehaviourChecks:
         """
         episodes = [episode for _, episode in self._played]
         # A reply that runs out of tokens never reaches the world, and so says nothing of it.
-        acted_on = [episode for episode in episodes if not any(turn.cut for turn in episode.turns)]
+        acted_on = [episode for episode in episodes if not any(turn.is_truncated for turn in episode.turns)]
         causes = Counter(episode.error or "" for episode in acted_on if episode.outcome == "environment_failure")
         if causes and all(episode.outcome in PLATFORM_FAILURES for episode in acted_on):
             causes.update(episode.error or "" for episode in acted_on if episode.outcome == "metric_failure")
@@ -226,9 +226,11 @@ class BehaviourChecks:
             yield Finding("episodes", "error", "every episode fails", "\n".join(lines), "Correct that first")
             return
 
-        for name in dict.fromkeys(name for episode in episodes for name in episode.grades):
+        for name in dict.fromkeys(name for episode in episodes for name in episode.reward_values):
             values = [
-                (policy, episode.grades[name].value) for policy, episode in self._played if name in episode.grades
+                (policy, episode.reward_values[name].value)
+                for policy, episode in self._played
+                if name in episode.reward_values
             ]
             failures = [(policy, value.why) for policy, value in values if isinstance(value, Missing)]
             if len(failures) == len(values):

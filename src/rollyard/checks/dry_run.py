@@ -196,7 +196,7 @@ def _unearned_main_reward(episodes: Sequence[EpisodeRecord]) -> str | None:
     The reward from a world's steps is left out, since many worlds give none.
     """
     rewards = [
-        (name, reward) for episode in episodes for name, reward in episode.grades.items() if name != WORLD_REWARD
+        (name, reward) for episode in episodes for name, reward in episode.reward_values.items() if name != WORLD_REWARD
     ]
     max_weight = max((reward.weight for _, reward in rewards), default=0)
     if max_weight <= 0:

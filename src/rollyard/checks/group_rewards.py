@@ -49,7 +49,7 @@ async def check_group_rewards(player: Player, task: int) -> list[Finding]:
 
     scored = [episode for each in trials for episode in each.episodes]
     values_by_episode = [_group_values(episode, ordinary) for episode in scored]
-    own_weight = max((reward.weight for reward in ordinary.grades.values()), default=0)
+    own_weight = max((reward.weight for reward in ordinary.reward_values.values()), default=0)
     group_weight = max((reward.weight for values in values_by_episode for reward in values.values()), default=0)
     player.has_main_group_reward = group_weight > 0 and group_weight >= own_weight
 
@@ -66,8 +66,8 @@ def _distinct(episodes: Sequence[EpisodeRecord]) -> list[EpisodeRecord]:
 
 def _group_values(scored: EpisodeRecord, unscored: EpisodeRecord) -> dict[str, RewardValue]:
     """The values of a scored episode's group rewards. Its other rewards are those of any unscored one, or `world`."""
-    own_names = {*unscored.grades, WORLD_REWARD}
-    return {name: reward for name, reward in scored.grades.items() if name not in own_names}
+    own_names = {*unscored.reward_values, WORLD_REWARD}
+    return {name: reward for name, reward in scored.reward_values.items() if name not in own_names}
 
 
 def _check_failures(trials: Sequence[_Trial]) -> Iterator[Finding]:
@@ -106,7 +106,7 @@ async def _check_repeatability(player: Player, group: Sequence[EpisodeRecord]) -
 
 def _numbers(episodes: Sequence[EpisodeRecord], name: str) -> list[float]:
     """A reward's value in each episode, leaving out any failure."""
-    values = [episode.grades[name].value for episode in episodes if name in episode.grades]
+    values = [episode.reward_values[name].value for episode in episodes if name in episode.reward_values]
     return [value for value in values if not isinstance(value, Missing)]
 
 

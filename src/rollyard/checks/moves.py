@@ -64,11 +64,11 @@ class _MovesSession:
         turn = self.turn
         self.turn += 1
         move = self.policy.move_at(turn)
-        is_cut = turn == self.policy.truncated_turn
+        is_truncated = turn == self.policy.truncated_turn
         if not move.tool:
-            return Turn(assistant_message(move.text), cut=is_cut)
-        calls = [] if is_cut else [function_call(move.tool, move.text)]
-        return Turn(assistant_message("", None, calls, first_id=turn), cut=is_cut)
+            return Turn(assistant_message(move.text), is_truncated=is_truncated)
+        calls = [] if is_truncated else [function_call(move.tool, move.text)]
+        return Turn(assistant_message("", None, calls, first_id=turn), is_truncated=is_truncated)
 
 
 def call_moves(initial: InitialObservation, *, with_words: bool) -> list[Move]:

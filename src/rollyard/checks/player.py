@@ -58,7 +58,7 @@ class Player:
         """Whether the policy acts on a world: one has tools, or a step has been seen to give a reward."""
         if self.environment and (self.environment.world_functions or self.environment.openenv):
             return True
-        return any(WORLD_REWARD in episode.grades for _, episode in self.played)
+        return any(WORLD_REWARD in episode.reward_values for _, episode in self.played)
 
     @property
     def has_user(self) -> bool:
@@ -103,8 +103,8 @@ class Player:
 
     def noiseless_reward(self, episode: EpisodeRecord) -> float:
         """An episode's reward without the noisy reward functions, for comparisons. NaN if it was dropped."""
-        grades = {name: grade for name, grade in episode.grades.items() if name not in self.noisy_rewards}
-        reward = final_reward(episode.outcome, grades, self.rules).reward
+        steady = {name: value for name, value in episode.reward_values.items() if name not in self.noisy_rewards}
+        reward = final_reward(episode.outcome, steady, self.rules).reward
         return math.nan if reward is None else round(reward, 9)
 
     async def _run(self, policy: NamedPolicy, tasks: AnyTaskSet, task: int, rules: RewardRules) -> EpisodeRecord:
@@ -121,8 +121,8 @@ def ended_at_reset(episode: EpisodeRecord) -> bool:
 
 def world_reward(episode: EpisodeRecord) -> float:
     """The sum of the rewards of an episode's steps."""
-    grade = episode.grades.get(WORLD_REWARD)
-    return grade.value if grade and isinstance(grade.value, float) else 0
+    reward_value = episode.reward_values.get(WORLD_REWARD)
+    return reward_value.value if reward_value and isinstance(reward_value.value, float) else 0
 
 
 def responses(episode: EpisodeRecord) -> list[str]:

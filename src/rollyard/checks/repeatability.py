@@ -98,7 +98,7 @@ def _differences(before: Sequence[EpisodeRecord], after: Sequence[EpisodeRecord]
     differences = []
     for old_episode, new_episode in zip(before, after, strict=True):
         new_parts = _labelled_parts(new_episode)
-        reward_names = {f'reward "{name}"': name for name in old_episode.grades}
+        reward_names = {f'reward "{name}"': name for name in old_episode.reward_values}
         for label, old in _labelled_parts(old_episode, user_divergence(old_episode, new_episode)).items():
             new = new_parts.get(label, old)
             if old != new:
@@ -118,7 +118,7 @@ def _labelled_parts(episode: EpisodeRecord, end: int | None = None) -> dict[str,
     if end is not None:
         return parts
     parts["the outcome"] = episode.outcome
-    for name, reward in episode.grades.items():
+    for name, reward in episode.reward_values.items():
         parts[f'reward "{name}"'] = None if isinstance(reward.value, Missing) else reward.value
     return parts
 

@@ -49,7 +49,7 @@ class _ScriptedSession:
             first_id = self.calls_made
             self.calls_made += len(calls)
             return Turn(assistant_message("", None, calls, first_id=first_id))
-        return Turn(assistant_message(policy.make_reply(request)), cut=policy.is_truncated)
+        return Turn(assistant_message(policy.make_reply(request)), is_truncated=policy.is_truncated)
 
 
 def _always(text: str) -> Callable[[PolicyRequest], str]:

@@ -55,7 +55,7 @@ async def try_moves(player: Player, task: int, initial: InitialObservation) -> T
     idle_policy = MovesPolicy((NO_MOVE,))
     idle = await player.play(idle_policy, task)
     moves = call_moves(initial, with_words=player.is_game)
-    replies_are_moves = WORLD_REWARD in idle.grades and (not initial.tools or len(idle.turns) > 1)
+    replies_are_moves = WORLD_REWARD in idle.reward_values and (not initial.tools or len(idle.turns) > 1)
     if replies_are_moves:
         moves += [move for move in reply_moves(initial) if move != NO_MOVE]
     policies = [MovesPolicy((move,) if player.is_game else (move, NO_MOVE)) for move in moves]

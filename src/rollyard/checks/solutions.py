@@ -95,8 +95,10 @@ async def _play(tasks: LocalTaskSet, task: int, solve: Callable[[Episode], Any] 
     finally:
         with anyio.CancelScope(shield=True):
             await session.close()
-    final = final_reward(result.outcome, result.grades, tasks.settings.rewards)
-    return replace(dropped, outcome=final.outcome, reward=final.reward, error=final.error, grades=result.grades)
+    final = final_reward(result.outcome, result.reward_values, tasks.settings.rewards)
+    return replace(
+        dropped, outcome=final.outcome, reward=final.reward, error=final.error, reward_values=result.reward_values
+    )
 
 
 def _read_reply(value: Any) -> str:
@@ -113,7 +115,7 @@ def _describe(episode: EpisodeRecord) -> str:
     if episode.error or episode.outcome != "completed":
         return episode.error or episode.outcome
     parts = []
-    for name, reward in episode.grades.items():
+    for name, reward in episode.reward_values.items():
         if not isinstance(reward.value, Missing):
             reason = f" ({reward.why[-_MAX_REASON_CHARACTERS:]})" if reward.why else ""
             parts.append(f"{name} gave {reward.value:g}{reason}")

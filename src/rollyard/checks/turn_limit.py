@@ -9,7 +9,7 @@ from rollyard.base.concurrency import gather
 from rollyard.checks.moves import Move, MovesPolicy
 from rollyard.checks.player import Player, responses
 from rollyard.checks.shortcuts import TriedMoves
-from rollyard.env.environment import WORLD_REWARD
+from rollyard.env.main_rewards import main_function_values
 from rollyard.env.outcomes import is_at_maximum
 from rollyard.records import EpisodeRecord, Finding, Limits
 
@@ -133,8 +133,7 @@ class _Search:
 
 def _is_solved(episode: EpisodeRecord) -> bool:
     """Whether a reward function with the largest weight is at its `max` or, with none, at 1."""
-    grades = [grade for name, grade in episode.grades.items() if name != WORLD_REWARD and grade.weight > 0]
-    main = max(grades, key=lambda grade: grade.weight, default=None)
+    main = next(iter(main_function_values(episode).values()), None)
     if not main or not isinstance(main.value, float):
         return False
     return main.value == 1 if main.max is None else is_at_maximum(main.value, main.max)

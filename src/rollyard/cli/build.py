@@ -97,16 +97,16 @@ def check(
             arguments. Demonstrations can be checked without one.
     """
     from rollyard.cli.progress import ProgressDisplay
-    from rollyard.client.backend import choose_backend
+    from rollyard.client.control_plane import choose_control_plane
     from rollyard.jobs import preflight
     from rollyard.jobs.planning import plan
 
-    backend = choose_backend()
+    control = choose_control_plane()
     display = ProgressDisplay()
     overrides = overrides_from_flags(flags, short_model)
     with_model = "model" in overrides
-    job = plan([folder] if folder else [], config, overrides, server=backend.url)
-    result = display.run(backend, partial(preflight.check, job, backend, display, with_model=with_model))
+    job = plan([folder] if folder else [], config, overrides, server=control.url)
+    result = display.run(control, partial(preflight.check, job, control, display, with_model=with_model))
     status = 0 if result.ok else 1
     if output == "json":
         print_json({name: value for name, value in vars(result).items() if name != "preview"})
@@ -140,16 +140,16 @@ def play(
         seed: The seed of the world.
     """
     from rollyard.cli.keyboard import KeyboardPolicy
-    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.client.control_plane import choose_control_plane, run_and_close
     from rollyard.jobs import evaluation
     from rollyard.jobs.planning import plan
     from rollyard.store.episode_format import stored
 
-    backend = choose_backend()
+    control = choose_control_plane()
     policy = KeyboardPolicy()
-    job = plan([folder], config, {} if seed is None else {"seed": seed}, server=backend.url)
+    job = plan([folder], config, {} if seed is None else {"seed": seed}, server=control.url)
     with logging_to_terminal(logging.DEBUG, below=logging.INFO):  # the tracebacks of tools are logged at DEBUG
-        episode = run_and_close(backend, partial(evaluation.play, job, backend, policy, task))
+        episode = run_and_close(control, partial(evaluation.play, job, control, policy, task))
     policy.show_new_messages(episode.messages)
     show_result(stored(episode))
     return 0 if episode.error is None else 1

@@ -101,11 +101,11 @@ def delete(env: Env, /, *, force: Force = False, output: Output = "table") -> No
 @envs_app.command
 def prune(*, output: Output = "table") -> None:
     """Delete the cached venvs that no version needs and no instance is using."""
-    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.client.control_plane import choose_control_plane, run_and_close
     from rollyard.control.venvs import prune_venvs
 
-    backend = choose_backend()
-    pruned = run_and_close(backend, partial(backend.call, prune_venvs))
+    control = choose_control_plane()
+    pruned = run_and_close(control, partial(control.call, prune_venvs))
     if output == "json":
         print_json(pruned)
     else:

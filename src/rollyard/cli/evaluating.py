@@ -50,16 +50,16 @@ def evaluate(
     """
     from rollyard.cli.progress import ProgressDisplay
     from rollyard.client import training
-    from rollyard.client.backend import choose_backend
+    from rollyard.client.control_plane import choose_control_plane
     from rollyard.jobs.evaluation import EvaluationOptions
     from rollyard.jobs.planning import plan, with_eval_size
 
-    backend = choose_backend()
+    control = choose_control_plane()
     display = ProgressDisplay()
     overrides = with_eval_size(overrides_from_flags(flags, short_model), num_tasks, group_size)
-    job = plan([folder], config, overrides, server=backend.url)
+    job = plan([folder], config, overrides, server=control.url)
     options = EvaluationOptions(base_url=base_url, api_key_env=api_key_env, name=name, by=by or (), resume=resume)
-    report = display.run(backend, partial(training.evaluate, backend, job, display, options))
+    report = display.run(control, partial(training.evaluate, control, job, display, options))
     return _show_report(job.settings.model, report, output)
 
 
@@ -82,14 +82,14 @@ def rescore(
         name: A name to find the new evaluation by.
     """
     from rollyard.cli.progress import ProgressDisplay
-    from rollyard.client.backend import choose_backend
+    from rollyard.client.control_plane import choose_control_plane
     from rollyard.jobs import rescoring
     from rollyard.jobs.planning import plan
 
-    backend = choose_backend()
+    control = choose_control_plane()
     display = ProgressDisplay()
-    job = plan([folder], config, {}, server=backend.url)
-    report = display.run(backend, partial(rescoring.rescore, backend, run, job, display, keep=keep or (), name=name))
+    job = plan([folder], config, {}, server=control.url)
+    report = display.run(control, partial(rescoring.rescore, control, run, job, display, keep=keep or (), name=name))
     return _show_report(f"{run}, graded again", report, output)
 
 
@@ -119,11 +119,11 @@ def compare(a: str, b: str, /, *, env: str | None = None, reward: str | None = N
 
 def before_and_after(run: Run) -> dict[str, "Comparison"]:
     """A run's latest evaluation compared with the one before training, for each environment that has both."""
-    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.client.control_plane import choose_control_plane, run_and_close
     from rollyard.control import reports
 
-    backend = choose_backend()
-    return run_and_close(backend, partial(reports.before_and_after, backend, run))
+    control = choose_control_plane()
+    return run_and_close(control, partial(reports.before_and_after, control, run))
 
 
 def show_verdicts(comparisons: Mapping[str, "Comparison"]) -> None:

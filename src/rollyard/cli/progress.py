@@ -6,8 +6,8 @@ from typing import TypeVar
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from rollyard.cli.terminal import err, stdout_to_stderr
-from rollyard.client.backend import run_and_close
-from rollyard.control.operation import Backend
+from rollyard.client.control_plane import run_and_close
+from rollyard.control.operation import ControlPlane
 from rollyard.records import EpisodeRecord
 from rollyard.rl.callbacks import Callback
 
@@ -29,13 +29,13 @@ class ProgressDisplay(Callback):
         self._bar = Progress(*columns, console=err, transient=True, refresh_per_second=4, disable=not err.is_terminal)
         self._task: TaskID | None = None
 
-    def run(self, backend: Backend, work: Callable[[], Awaitable[T]]) -> T:
-        """Run `work` with the bar showing, and then close the backend.
+    def run(self, control: ControlPlane, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` with the bar showing, and then close the control plane.
 
         Meanwhile stdout goes to stderr, so that what an environment's code prints cannot mix with the results.
         """
         with stdout_to_stderr(), self._bar:
-            return run_and_close(backend, work)
+            return run_and_close(control, work)
 
     def phase(self, label: str, episodes: int | None = None) -> None:
         if self._task is not None:

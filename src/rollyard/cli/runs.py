@@ -280,13 +280,13 @@ def resume(
     """
     from rollyard.cli.progress import ProgressDisplay
     from rollyard.client import training
-    from rollyard.client.backend import choose_backend
+    from rollyard.client.control_plane import choose_control_plane
 
-    backend = choose_backend()
+    control = choose_control_plane()
     display = ProgressDisplay()
     cluster_overrides = overrides_from_flags(cluster)
     resumed = display.run(
-        backend, partial(training.resume, backend, run, max_steps, display, cluster=cluster_overrides, detach=detach)
+        control, partial(training.resume, control, run, max_steps, display, cluster=cluster_overrides, detach=detach)
     )
     return report_run(resumed, output, detached=detach)
 

@@ -124,16 +124,16 @@ def serve(
     """
     from rollyard.base import http_server
     from rollyard.client import training
-    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.client.control_plane import choose_control_plane, run_and_close
 
     key = _read_key(api_key_env, host)
-    backend = choose_backend()
+    control = choose_control_plane()
     listener, url = http_server.listen(host, port)
     overrides = {"device": device, "dtype": dtype}
     on_ready = partial(say, f'Serving "{model}" at {url}/v1', to=err)
-    work = partial(training.serve, backend, model, overrides, key, listener, on_ready, with_preamble=preamble)
+    work = partial(training.serve, control, model, overrides, key, listener, on_ready, with_preamble=preamble)
     with listener, suppress(KeyboardInterrupt):
-        run_and_close(backend, work)
+        run_and_close(control, work)
 
 
 def tinker(

@@ -34,20 +34,20 @@ def train(
     """
     from rollyard.cli.progress import ProgressDisplay
     from rollyard.client import training
-    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.client.control_plane import choose_control_plane, run_and_close
     from rollyard.jobs.planning import plan
 
-    backend = choose_backend()
+    control = choose_control_plane()
     display = ProgressDisplay()
-    job = plan(envs, config, overrides_from_flags(flags, short_model), server=backend.url)
+    job = plan(envs, config, overrides_from_flags(flags, short_model), server=control.url)
     if dry_run:
-        settings = run_and_close(backend, partial(training.resolve_settings, backend, job))
+        settings = run_and_close(control, partial(training.resolve_settings, control, job))
         if output == "json":
             print_json(settings.as_values())
         else:
             sys.stdout.write(settings.as_toml())
         return 0
-    run = display.run(backend, partial(training.train, backend, job, display, detach=detach))
+    run = display.run(control, partial(training.train, control, job, display, detach=detach))
     return report_run(run, output, detached=detach)
 
 

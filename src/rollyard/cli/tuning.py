@@ -48,13 +48,13 @@ def tune(
         out: A folder to copy trajectory.csv, best.toml and plot.svg to.
         fresh: Start a new search, and use none of an earlier one's trials.
     """
-    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.client.control_plane import choose_control_plane, run_and_close
     from rollyard.tuning.outputs import BEST_FILE, PLOT_FILE, TRAJECTORY_FILE
     from rollyard.tuning.plan import read_plan
     from rollyard.tuning.search import search
 
     plan = read_plan(file)
-    backend = choose_backend()
+    control = choose_control_plane()
     if out and out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file, not a folder")
     headers = ["trial", *plan.space, *plan.file.metrics, "reward", "outcome"]
@@ -70,7 +70,7 @@ def tune(
             say("  ".join(f"{name} {format_value(value)}" for name, value in cells), to=err)
 
     with stdout_to_stderr(), Live(console=err, transient=True, auto_refresh=False) as live:
-        result = run_and_close(backend, partial(search, plan, backend, show_progress, jobs=jobs, fresh=fresh))
+        result = run_and_close(control, partial(search, plan, control, show_progress, jobs=jobs, fresh=fresh))
 
     file_names = [TRAJECTORY_FILE, PLOT_FILE]
     if result.best:
@@ -97,18 +97,18 @@ def tune(
 @searches_app.command(name="list")
 def list_searches(*, output: Output = "table") -> None:
     """List the searches, newest first."""
-    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.client.control_plane import choose_control_plane, run_and_close
     from rollyard.control import searches
 
-    backend = choose_backend()
+    control = choose_control_plane()
 
     async def read_pages() -> "list[Search]":
-        pages = [await backend.call(searches.list_searches)]
+        pages = [await control.call(searches.list_searches)]
         while pages[-1].next:
-            pages.append(await backend.call(searches.list_searches, pages[-1].next))
+            pages.append(await control.call(searches.list_searches, pages[-1].next))
         return [search for page in pages for search in page.items]
 
-    found = run_and_close(backend, read_pages)
+    found = run_and_close(control, read_pages)
     if output == "json":
         print_json(found)
         return
@@ -124,12 +124,12 @@ def delete(id: str, /, *, force: Force = False, output: Output = "table") -> Non
         id: The search's id, as `searches list` shows it.
         force: Do not ask.
     """
-    from rollyard.client.backend import choose_backend, run_and_close
+    from rollyard.client.control_plane import choose_control_plane, run_and_close
     from rollyard.control.searches import delete_search
 
     confirm(f"Delete search {id}, with its trials' results?", force)
-    backend = choose_backend()
-    run_and_close(backend, partial(backend.call, delete_search, id))
+    control = choose_control_plane()
+    run_and_close(control, partial(control.call, delete_search, id))
     if output == "json":
         print_json({"id": id})
     else:

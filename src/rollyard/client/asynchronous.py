@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from rollyard.client.backend import choose_backend
+from rollyard.client.control_plane import choose_control_plane
 from rollyard.control.names import DEFAULT_LEASE_TTL, version_name
 from rollyard.control.operation import Page
 from rollyard.records import Fate, Outcome, Report, Run, State
@@ -43,8 +43,8 @@ class AsyncClient:
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
-        self.backend = choose_backend(url, token)
-        self._call = self.backend.call
+        self.control = choose_control_plane(url, token)
+        self._call = self.control.call
 
     async def __aenter__(self) -> Self:
         return self
@@ -54,13 +54,13 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Close idle connections, and stop idle instances."""
-        await self.backend.aclose()
+        await self.control.aclose()
 
     async def deploy(self, folder: PathLike = ".", *, project: str | None = None) -> "_versions.Deployed":
         """Store a folder as its environment's next version, unless the latest version has the same content."""
         from rollyard.client.deploying import deploy
 
-        return await deploy(self.backend, Path(folder), project)
+        return await deploy(self.control, Path(folder), project)
 
     async def environments(self, *, project: str | None = None) -> "list[_versions.Version]":
         """List the latest version of each environment."""
@@ -99,7 +99,7 @@ class AsyncClient:
         """
         from rollyard.client.leases import AsyncLease
 
-        return AsyncLease(self.backend, env, args or {}, ttl)
+        return AsyncLease(self.control, env, args or {}, ttl)
 
     async def leases(self) -> "list[LeaseInfo]":
         """List the leases that are held or queued."""
@@ -125,9 +125,9 @@ class AsyncClient:
         from rollyard.jobs.planning import plan
 
         _run_environments_on_callers_loop()
-        job = plan(envs, Path(config) if config else None, settings, server=self.backend.url)
+        job = plan(envs, Path(config) if config else None, settings, server=self.control.url)
         with notebook.progress() as callback:
-            return await train(self.backend, job, callback, detach=detach)
+            return await train(self.control, job, callback, detach=detach)
 
     async def resume(
         self, run: str, *, max_steps: int | None = None, cluster: dict[str, Any] | None = None, detach: bool = False
@@ -141,7 +141,7 @@ class AsyncClient:
 
         _run_environments_on_callers_loop()
         with notebook.progress() as callback:
-            return await resume(self.backend, run, max_steps, callback, cluster=cluster, detach=detach)
+            return await resume(self.control, run, max_steps, callback, cluster=cluster, detach=detach)
 
     async def runs(
         self,
@@ -174,7 +174,7 @@ class AsyncClient:
         """Wait until a run has ended, and return it."""
         from rollyard.client import following
 
-        return await following.wait(self.backend, run)
+        return await following.wait(self.control, run)
 
     async def stop(self, run: str) -> Run:
         """Stop a run, and return it once it has checkpointed and stopped."""
@@ -195,7 +195,7 @@ class AsyncClient:
         """Yield the lines of a run's log. With `follow`, keep yielding until the run ends."""
         from rollyard.client import following
 
-        async for lines in following.log_pages(self.backend, run, tail=tail, search=search, follow=follow):
+        async for lines in following.log_pages(self.control, run, tail=tail, search=search, follow=follow):
             for line in lines:
                 yield line
 
@@ -270,9 +270,9 @@ class AsyncClient:
         from rollyard.jobs.rescoring import rescore
 
         _run_environments_on_callers_loop()
-        job = plan([env], None, {}, server=self.backend.url)
+        job = plan([env], None, {}, server=self.control.url)
         with notebook.progress() as callback:
-            return await rescore(self.backend, run, job, callback, keep=keep, name=name)
+            return await rescore(self.control, run, job, callback, keep=keep, name=name)
 
     async def diagnosis(self, run: str) -> "list[Diagnosis]":
         """Diagnose from its latest steps why a run learns, or does not."""
@@ -290,7 +290,7 @@ class AsyncClient:
         """Write RUN, RUN@STEP or RUN@best as a peft adapter or, with `merge`, as a whole model."""
         from rollyard.client.exporting import export
 
-        return await export(self.backend, run, Path(folder), merge=merge)
+        return await export(self.control, run, Path(folder), merge=merge)
 
     async def models(self) -> "list[_models.Model]":
         """List the models that this machine, or the server, can train."""

@@ -87,7 +87,7 @@ class Client:
         """Yield the lines of a run's log. With `follow`, keep yielding until the run ends."""
         from rollyard.client import following
 
-        pages = following.log_pages(self._inner.backend, run, tail=tail, search=search, follow=follow)
+        pages = following.log_pages(self._inner.control, run, tail=tail, search=search, follow=follow)
         while (lines := block_on_shared_loop(partial(anext, pages, None))) is not None:
             yield from lines
 

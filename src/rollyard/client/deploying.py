@@ -14,7 +14,7 @@ from rollyard.base.textfiles import read_toml
 from rollyard.control import deploy_record, versions
 from rollyard.control.instances.isolation import FOLDER
 from rollyard.control.names import DEFAULT_PROJECT, checked_project
-from rollyard.control.operation import Backend, threaded
+from rollyard.control.operation import ControlPlane, threaded
 from rollyard.env.folder import MANIFEST, read_manifest
 from rollyard.errors import InputError
 from rollyard.store import bundles
@@ -22,13 +22,13 @@ from rollyard.store import bundles
 log = logging.getLogger(__name__)
 
 
-async def deploy(backend: Backend, folder: Path, project: str | None = None) -> versions.Deployed:
-    """Pack a folder, send it to the backend, and record the resulting version in the folder."""
+async def deploy(control: ControlPlane, folder: Path, project: str | None = None) -> versions.Deployed:
+    """Pack a folder, send it to the control plane, and record the resulting version in the folder."""
     folder = await threaded(folder.expanduser().resolve)()
-    project = checked_project(project or deploy_record.last_project(folder, backend.url) or DEFAULT_PROJECT)
+    project = checked_project(project or deploy_record.last_project(folder, control.url) or DEFAULT_PROJECT)
     bundle = await threaded(_pack)(folder)
     try:
-        deployed = await backend.call(versions.deploy, project, bundle)
+        deployed = await control.call(versions.deploy, project, bundle)
     except InputError as error:
         name = await threaded(_omitted_file)(folder, bundle, str(error))
         if not name:
@@ -39,7 +39,7 @@ async def deploy(backend: Backend, folder: Path, project: str | None = None) -> 
         ) from None
     record = deploy_record.DeployRecord(project, str(deployed), deployed.digest)
     try:
-        deploy_record.write_record(folder, backend.url, record)
+        deploy_record.write_record(folder, control.url, record)
     except OSError as error:
         log.warning("%s is deployed, but that could not be recorded in its folder: %s", deployed, error.strerror)
     return deployed

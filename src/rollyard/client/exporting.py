@@ -13,7 +13,7 @@ import tomli_w
 from rollyard.config import ADAPTER_CONFIG
 from rollyard.control import results, runs, versions
 from rollyard.control.names import as_version, checkpoint_name
-from rollyard.control.operation import Backend, threaded
+from rollyard.control.operation import ControlPlane, threaded
 from rollyard.errors import Forbidden, InputError, NotFound, RollyardError
 from rollyard.jobs import prompting
 from rollyard.records import Message, Run
@@ -25,25 +25,25 @@ from rollyard.store.verification import OPTIMIZER, PROGRESS, TO_LOAD, damage_to,
 log = logging.getLogger(__name__)
 
 
-async def export(backend: Backend, name: str, target: Path, *, merge: bool) -> Path:
+async def export(control: ControlPlane, name: str, target: Path, *, merge: bool) -> Path:
     """Write the checkpoint `name` (RUN, RUN@STEP or RUN@best) to `target`, and return the resolved path.
 
     Files are staged in a hidden folder, and moved into place only once all are ready.
     """
     target = await threaded(_require_empty_folder)(target)
     reference, step = checkpoint_name(name)
-    run = await backend.call(runs.get_run, reference)
-    checkpoint = await backend.call(results.get_checkpoint, run.id, step)
+    run = await control.call(runs.get_run, reference)
+    checkpoint = await control.call(results.get_checkpoint, run.id, step)
     if run.reason == RECORD_DAMAGED:
         log.warning("%s", run.reason)
-    settings = await prompting.settings_of_run(backend, run.id)
-    trained = await prompting.of_run(backend, run.id, settings)
-    digests = {env: await _describe_digest(backend, env) for env in run.envs}
-    preamble = await read_preamble(backend, run, checkpoint.step)
+    settings = await prompting.settings_of_run(control, run.id)
+    trained = await prompting.of_run(control, run.id, settings)
+    digests = {env: await _describe_digest(control, env) for env in run.envs}
+    preamble = await read_preamble(control, run, checkpoint.step)
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target, prefix=".partial-") as scratch:
         folder = Path(scratch, "checkpoint")
-        await download(backend, run.id, checkpoint, folder)
+        await download(control, run.id, checkpoint, folder)
         is_adapter = ADAPTER_CONFIG in checkpoint.files
         if merge and is_adapter:
             merged = Path(scratch, "merged")
@@ -57,7 +57,7 @@ async def export(backend: Backend, name: str, target: Path, *, merge: bool) -> P
     return target
 
 
-async def download(backend: Backend, run: str, checkpoint: results.Checkpoint, folder: Path) -> None:
+async def download(control: ControlPlane, run: str, checkpoint: results.Checkpoint, folder: Path) -> None:
     """Copy a checkpoint's weights and tokenizer into `folder`, and verify the copy against its checksums."""
     if checkpoint.damaged:
         log.warning("The checkpoint of step %d cannot be resumed: %s", checkpoint.step, describe(checkpoint.damaged))
@@ -71,38 +71,38 @@ async def download(backend: Backend, run: str, checkpoint: results.Checkpoint, f
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             while file.tell() < size:
-                chunk = await backend.call(results.read_checkpoint_file, run, str(checkpoint.step), name, file.tell())
+                chunk = await control.call(results.read_checkpoint_file, run, str(checkpoint.step), name, file.tell())
                 if not chunk:
                     raise RollyardError(f"the checkpoint's {name} is shorter than its listed size")
                 file.write(chunk)
 
     inspection = await threaded(inspect_checkpoint)(folder, thorough=True)
     if damage := damage_to(TO_LOAD, inspection.damage):
-        listed = await backend.call(results.list_checkpoints, run)
+        listed = await control.call(results.list_checkpoints, run)
         whole_steps = [other.step for other in listed if not damage_to(TO_LOAD, other.damaged)]
         raise refusal(run, checkpoint.step, damage, whole_steps)
     (folder / PROGRESS).unlink(missing_ok=True)
 
 
-async def read_preamble(backend: Backend, run: Run, step: int) -> list[Message]:
+async def read_preamble(control: ControlPlane, run: Run, step: int) -> list[Message]:
     """Return the system prompt and examples that came before every task of a run.
 
     The result is empty if they differed between tasks, if an RL run had several environments, or if they are lost.
     """
     try:
-        return await _find_preamble(backend, run, step)
+        return await _find_preamble(control, run, step)
     except RollyardError as error:
         log.warning("The run's system prompt and examples are not known: %s", error)
         return []
 
 
-async def _find_preamble(backend: Backend, run: Run, step: int) -> list[Message]:
+async def _find_preamble(control: ControlPlane, run: Run, step: int) -> list[Message]:
     if run.method == "sft":
-        progress = await backend.call(results.read_checkpoint_file, run.id, str(step), PROGRESS)
+        progress = await control.call(results.read_checkpoint_file, run.id, str(step), PROGRESS)
         return list(json.loads(progress).get("preamble", []))
     if len(run.envs) != 1:
         return []
-    page = await backend.call(results.list_episodes, run.id, step=step)
+    page = await control.call(results.list_episodes, run.id, step=step)
     for damage in page.damaged:
         log.warning("%s", damage)
     training_episodes = [episode for episode in page.items if not is_evaluation(episode["id"]) and episode["turns"]]
@@ -125,13 +125,13 @@ def _merge(adapter: Path, target: Path) -> None:
     merge(adapter, target)
 
 
-async def _describe_digest(backend: Backend, env: str) -> str:
+async def _describe_digest(control: ControlPlane, env: str) -> str:
     """The digest of an environment's content, or the reason that there is none, for the model card."""
     name = as_version(env)
     if not name:
         return "not a deployed version, so its content is not on record"
     try:
-        version = await backend.call(versions.get_version, *name)
+        version = await control.call(versions.get_version, *name)
     except (NotFound, Forbidden):
         return "no longer to be found"
     return f"SHA-256 {version.digest}"

@@ -7,7 +7,7 @@ from typing import Any, Self
 from rollyard.control import versions
 from rollyard.control.lease_connection import LeaseConnection, LeaseRequest
 from rollyard.control.names import MAX_LEASE_TTL, MIN_LEASE_TTL, version_name
-from rollyard.control.operation import Backend
+from rollyard.control.operation import ControlPlane
 from rollyard.errors import InputError, Unavailable
 from rollyard.protocols.openenv.frames import FrameError, WireObservation, action_from_message, decode_response, frame
 from rollyard.protocols.openenv.remote_session import parse_as
@@ -33,11 +33,11 @@ class LeaseObservation:
 class AsyncLease:
     """A leased session of a deployed version. Entering the `with` block pins the version and takes the lease."""
 
-    def __init__(self, backend: Backend, env: str, args: Mapping[str, Any], ttl: float) -> None:
+    def __init__(self, control: ControlPlane, env: str, args: Mapping[str, Any], ttl: float) -> None:
         if not MIN_LEASE_TTL <= ttl <= MAX_LEASE_TTL:
             raise InputError(f"ttl must be from {MIN_LEASE_TTL} to {MAX_LEASE_TTL} seconds, not {ttl}")
         self.env = env
-        self._backend = backend
+        self._control = control
         self._args = args
         self._ttl = ttl
         self._connection: LeaseConnection | None = None
@@ -50,12 +50,12 @@ class AsyncLease:
     async def __aenter__(self) -> Self:
         name = version_name(self.env)
         if name.version is None:
-            latest = await self._backend.call(versions.get_version, *name)
+            latest = await self._control.call(versions.get_version, *name)
             self.env = str(latest)
         else:
             self.env = str(name)
         request = LeaseRequest(self.env, None, self._args, {}, ttl=self._ttl)
-        self._connection = LeaseConnection(self._backend, request)
+        self._connection = LeaseConnection(self._control, request)
         try:
             await self._connection.open()
         except BaseException:

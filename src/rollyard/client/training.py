@@ -22,7 +22,7 @@ from rollyard.client import deploying, exporting, following
 from rollyard.config import Settings, load_settings
 from rollyard.control import results, runs
 from rollyard.control.names import checkpoint_name
-from rollyard.control.operation import Backend, LocalBackend, threaded
+from rollyard.control.operation import ControlPlane, LocalControlPlane, threaded
 from rollyard.env.folder import read_manifest
 from rollyard.errors import InputError, NotFound, RollyardError, TooLarge
 from rollyard.jobs import evaluation, prompting
@@ -41,32 +41,33 @@ log = logging.getLogger(__name__)
 _STOP_TIMEOUT_SECONDS = 10
 
 
-async def train(backend: Backend, job: Job, callback: Callback, *, detach: bool = False) -> Run:
+async def train(control: ControlPlane, job: Job, callback: Callback, *, detach: bool = False) -> Run:
     """Start a training run, and return it once it has ended or, with `detach`, as soon as it is submitted."""
     settings = job.settings
     prompt = system_prompt(settings)
     settings.check_trainable()
-    if detach or isinstance(backend, LocalBackend):  # a server's run has these warnings in the log that is followed
+    # A server's run has these warnings in its log, which is followed unless the run is detached.
+    if detach or isinstance(control, LocalControlPlane):
         for warning in settings.warnings():
             log.warning("%s", warning)
     demonstrations = _demonstrations(settings)
     if settings.name:
-        await _warn_if_name_is_taken(backend, settings.name)
-    await prompting.warn_of_prompt_settings_not_inherited(backend, settings)
+        await _warn_if_name_is_taken(control, settings.name)
+    await prompting.warn_of_prompt_settings_not_inherited(control, settings)
 
-    if isinstance(backend, LocalBackend) and not detach:
-        folder, lock = await threaded(runs.create)(backend.caller, settings, prompt, demonstrations)
+    if isinstance(control, LocalControlPlane) and not detach:
+        folder, lock = await threaded(runs.create)(control.caller, settings, prompt, demonstrations)
         with lock, _discard_if_never_started(folder), _resume_hint_on_cancel(folder):
-            return await execute(backend, folder, job, callback)
+            return await execute(control, folder, job, callback)
 
-    run = await _submit(backend, job, prompt, demonstrations)
+    run = await _submit(control, job, prompt, demonstrations)
     if detach:
         return run
-    return await _follow(backend, run, callback, log_offset=0)
+    return await _follow(control, run, callback, log_offset=0)
 
 
 async def resume(
-    backend: Backend,
+    control: ControlPlane,
     run: str,
     max_steps: int | None,
     callback: Callback,
@@ -78,28 +79,28 @@ async def resume(
     if max_steps is not None and max_steps < 1:
         raise InputError("max_steps must be above 0")
 
-    if isinstance(backend, LocalBackend) and not detach:
-        folder, lock = await threaded(runs.reopen)(backend.caller, run, max_steps, cluster)
+    if isinstance(control, LocalControlPlane) and not detach:
+        folder, lock = await threaded(runs.reopen)(control.caller, run, max_steps, cluster)
         with lock, _resume_hint_on_cancel(folder):
-            return await execute(backend, folder, None, callback)
+            return await execute(control, folder, None, callback)
 
-    end_of_log = await backend.call(results.read_logs, checkpoint_name(run)[0], tail=0)
-    resumed = await backend.call(runs.resume_run, run, max_steps, cluster)
+    end_of_log = await control.call(results.read_logs, checkpoint_name(run)[0], tail=0)
+    resumed = await control.call(runs.resume_run, run, max_steps, cluster)
     if detach:
         return resumed
-    return await _follow(backend, resumed, callback, log_offset=end_of_log.offset)
+    return await _follow(control, resumed, callback, log_offset=end_of_log.offset)
 
 
-async def resolve_settings(backend: Backend, job: Job) -> Settings:
+async def resolve_settings(control: ControlPlane, job: Job) -> Settings:
     """Return the settings that a run of the job would have, without deploying or starting anything."""
     settings = job.settings
     system_prompt(settings)  # raises if the file is missing or empty
-    if backend.url:
+    if control.url:
         for env_id in settings.env_ids:
             if Path(env_id).is_absolute():
                 read_manifest(Path(env_id))  # raises if the folder is not an environment
                 settings = with_deployed_version(settings, Path(env_id), env_id)
-    resolved = validate(Settings, await backend.call(runs.resolve_settings, _explicit_values(settings)))
+    resolved = validate(Settings, await control.call(runs.resolve_settings, _explicit_values(settings)))
 
     demonstrations = _demonstrations(settings)
     if demonstrations is not None:  # their number decides the run's length
@@ -109,7 +110,9 @@ async def resolve_settings(backend: Backend, job: Job) -> Settings:
     return resolved.model_copy(update={"system_prompt_file": settings.system_prompt_file})
 
 
-async def evaluate(backend: Backend, job: Job, callback: Callback, options: evaluation.EvaluationOptions) -> Report:
+async def evaluate(
+    control: ControlPlane, job: Job, callback: Callback, options: evaluation.EvaluationOptions
+) -> Report:
     """Evaluate a model, or a run's checkpoint, on the job's environment, and store the evaluation.
 
     Unless `base_url` serves it, the model runs in this process, even if the environment is a version on a server.
@@ -118,21 +121,21 @@ async def evaluate(backend: Backend, job: Job, callback: Callback, options: eval
     async with AsyncExitStack() as stack:
         if options.name and not options.resume:
             with suppress(RollyardError):  # an evaluation goes on even if it cannot be stored
-                await _warn_if_name_is_taken(backend, options.name)
+                await _warn_if_name_is_taken(control, options.name)
         model_name = job.settings.model
         if options.base_url:
             prompt = system_prompt(job.settings)
         else:
-            model = await _find_model(backend, model_name, stack)
+            model = await _find_model(control, model_name, stack)
             if model.run:
                 model_name = f"{model.run.id}@{model.step}"
             settings, prompt = prompting.as_trained(job, model.prompting)
             job = replace(job, settings=settings.model_copy(update={"model": model.source}))
-        return await evaluation.evaluate(job, backend, callback, options, model_name=model_name, prompt=prompt)
+        return await evaluation.evaluate(job, control, callback, options, model_name=model_name, prompt=prompt)
 
 
 async def serve(
-    backend: Backend,
+    control: ControlPlane,
     model: str,
     overrides: dict[str, Any],
     api_key: str | None,
@@ -150,14 +153,14 @@ async def serve(
 
     async with AsyncExitStack() as stack:
         settings = load_settings(None, overrides | {"model": model})
-        found = await _find_model(backend, settings.model, stack)
+        found = await _find_model(control, settings.model, stack)
         settings, prompt = prompting.as_trained(Job(settings), found.prompting)
         settings = settings.model_copy(update={"model": found.source})
         if found.temperature is not None:
             sampling = settings.sampling.model_copy(update={"temperature": found.temperature})
             settings = settings.model_copy(update={"sampling": sampling})
         if found.run:
-            preamble = await exporting.read_preamble(found.backend, found.run, found.step)
+            preamble = await exporting.read_preamble(found.control, found.run, found.step)
         else:
             preamble = (await threaded(read_export)(Path(found.source))).preamble
         if prompt and not preamble:  # the examples differed between tasks, or no episode is left to show them
@@ -184,9 +187,9 @@ def _demonstrations(settings: Settings) -> Iterator[Demonstration] | None:
     return None
 
 
-async def _warn_if_name_is_taken(backend: Backend, name: str) -> None:
+async def _warn_if_name_is_taken(control: ControlPlane, name: str) -> None:
     for kind in ("Run", "Evaluation"):
-        page = await backend.call(runs.list_runs, name=name, evaluations=kind == "Evaluation")
+        page = await control.call(runs.list_runs, name=name, evaluations=kind == "Evaluation")
         if ids := [run.id for run in page.items if run.name == name]:  # the list has any name that contains this one
             log.warning('%s %s is named "%s" too, so you will need their ids to tell them apart', kind, ids[0], name)
 
@@ -223,19 +226,19 @@ def _log_resume_hint(run_id: str) -> None:
 
 
 async def _submit(
-    backend: Backend, job: Job, prompt: str | None, demonstrations: Iterator[Demonstration] | None
+    control: ControlPlane, job: Job, prompt: str | None, demonstrations: Iterator[Demonstration] | None
 ) -> Run:
     """Hand the job to a background process or to a server. For a server, local folders are deployed first."""
     _check_no_python_objects(job)
     settings = job.settings
     rows = None
     if demonstrations is not None:
-        rows = await threaded(_as_json_rows)(backend, islice(demonstrations, settings.num_tasks))
-    if backend.url:
-        settings = await _deploy_local_folders(backend, settings)
+        rows = await threaded(_as_json_rows)(control, islice(demonstrations, settings.num_tasks))
+    if control.url:
+        settings = await _deploy_local_folders(control, settings)
     if rows is None:
-        return await backend.call(runs.submit_run, _explicit_values(settings), prompt)
-    return await backend.call(runs.submit_sft_run, _explicit_values(settings), rows, prompt)
+        return await control.call(runs.submit_run, _explicit_values(settings), prompt)
+    return await control.call(runs.submit_sft_run, _explicit_values(settings), rows, prompt)
 
 
 def _check_no_python_objects(job: Job) -> None:
@@ -250,7 +253,7 @@ def _check_no_python_objects(job: Job) -> None:
         )
 
 
-def _as_json_rows(backend: Backend, demonstrations: Iterable[Demonstration]) -> list[dict[str, Any]]:
+def _as_json_rows(control: ControlPlane, demonstrations: Iterable[Demonstration]) -> list[dict[str, Any]]:
     """Convert demonstrations for a request's body. Raises `TooLarge` as soon as they pass a server's limit."""
     rows = []
     size = 0
@@ -258,7 +261,7 @@ def _as_json_rows(backend: Backend, demonstrations: Iterable[Demonstration]) -> 
         row = vars(demonstration)
         rows.append(row)
         size += len(json.dumps(row))
-        if backend.url and size > runs.MAX_DEMONSTRATIONS_BYTES:
+        if control.url and size > runs.MAX_DEMONSTRATIONS_BYTES:
             raise TooLarge(
                 f"sft.data: a server takes up to {runs.MAX_DEMONSTRATIONS_BYTES >> 20} MiB of demonstrations. "
                 "Leave a shared system prompt and tools to the environment, or train on the server's own machine"
@@ -266,22 +269,22 @@ def _as_json_rows(backend: Backend, demonstrations: Iterable[Demonstration]) -> 
     return rows
 
 
-async def _deploy_local_folders(backend: Backend, settings: Settings) -> Settings:
+async def _deploy_local_folders(control: ControlPlane, settings: Settings) -> Settings:
     """Deploy each environment that is a local folder, and return the settings with the versions in their place."""
     for env_id in dict.fromkeys(settings.env_ids):
         if Path(env_id).is_absolute():
-            deployed = await deploying.deploy(backend, Path(env_id))
+            deployed = await deploying.deploy(control, Path(env_id))
             log.info("Using %s, deployed from %s", deployed, env_id)
             settings = with_deployed_version(settings, Path(env_id), str(deployed))
     return settings
 
 
 def _explicit_values(settings: Settings) -> dict[str, Any]:
-    """The settings that the user set, as JSON. Defaults are left out, as some depend on what the backend knows."""
+    """The settings that the user set, as JSON. Defaults are left out, since the control plane decides some."""
     return settings.model_dump(mode="json", exclude_unset=True, exclude={"system_prompt_file"})
 
 
-async def _follow(backend: Backend, run: Run, callback: Callback, *, log_offset: int) -> Run:
+async def _follow(control: ControlPlane, run: Run, callback: Callback, *, log_offset: int) -> Run:
     """Relay a run's log until the run ends, and return the ended run.
 
     Ctrl-C stops the run, as it would in this process. Losing the connection does not.
@@ -289,16 +292,16 @@ async def _follow(backend: Backend, run: Run, callback: Callback, *, log_offset:
     log.info("Run %s is %s. Ctrl-C stops it; it goes on if this machine goes away", run.id, run.state)
     callback.phase(f"Following {run.id}")
     try:
-        async for lines in following.log_pages(backend, run.id, offset=log_offset, follow=True):
+        async for lines in following.log_pages(control, run.id, offset=log_offset, follow=True):
             for line in lines:
                 log.info("%s", line)
     except anyio.get_cancelled_exc_class():
         with anyio.move_on_after(_STOP_TIMEOUT_SECONDS, shield=True), suppress(RollyardError):
-            stopping = await backend.call(runs.stop_run, run.id)
+            stopping = await control.call(runs.stop_run, run.id)
             if stopping.state in (*LIVE_STATES, "stopped"):
                 _log_resume_hint(run.id)
         raise
-    return await backend.call(runs.get_run, run.id)
+    return await control.call(runs.get_run, run.id)
 
 
 # The model to evaluate or serve
@@ -310,8 +313,8 @@ class _FoundModel(NamedTuple):
     source: str
     """A folder, or a Hugging Face id."""
     prompting: Prompting
-    backend: Backend
-    """The backend that has the run."""
+    control: ControlPlane
+    """The control plane that has the run."""
     run: Run | None = None
     """The run, if the model is one's checkpoint."""
     step: int = 0
@@ -319,28 +322,28 @@ class _FoundModel(NamedTuple):
     """The run's, if it is known."""
 
 
-async def _find_model(backend: Backend, model: str, stack: AsyncExitStack) -> _FoundModel:
+async def _find_model(control: ControlPlane, model: str, stack: AsyncExitStack) -> _FoundModel:
     """Find the model that a user names. A run's checkpoint is copied into a folder that lasts as long as `stack`."""
     if name := prompting.checkpoint_at(model):
         with suppress(NotFound):  # a folder that was copied there is no run
-            return await _find_model(LocalBackend(), name, stack)
-    run = await _run_named(backend, model)
+            return await _find_model(LocalControlPlane(), name, stack)
+    run = await _run_named(control, model)
     if not run:
         await threaded(verify_folder)(Path(model))  # it may be a copy of a checkpoint
-        return _FoundModel(model, await prompting.of_folder(model), backend)
+        return _FoundModel(model, await prompting.of_folder(model), control)
     _, step = checkpoint_name(model)
-    checkpoint = await backend.call(results.get_checkpoint, run.id, step)
+    checkpoint = await control.call(results.get_checkpoint, run.id, step)
     log.info("Using the checkpoint of run %s at step %d", run.id, checkpoint.step)
     # Copied even on this machine, since a live run may replace its checkpoint at any moment.
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-")))
-    await exporting.download(backend, run.id, checkpoint, folder)
-    settings = await prompting.settings_of_run(backend, run.id)
-    trained = await prompting.of_run(backend, run.id, settings)
+    await exporting.download(control, run.id, checkpoint, folder)
+    settings = await prompting.settings_of_run(control, run.id)
+    trained = await prompting.of_run(control, run.id, settings)
     temperature = settings["sampling"]["temperature"] if settings else None
-    return _FoundModel(str(folder), trained, backend, run, checkpoint.step, temperature)
+    return _FoundModel(str(folder), trained, control, run, checkpoint.step, temperature)
 
 
-async def _run_named(backend: Backend, model: str) -> Run | None:
+async def _run_named(control: ControlPlane, model: str) -> Run | None:
     """The run that `model` names, or None if it is a path or a Hugging Face id.
 
     Most of those have a slash, but a few do not, such as gpt2.
@@ -349,7 +352,7 @@ async def _run_named(backend: Backend, model: str) -> Run | None:
         return None
     reference, _ = checkpoint_name(model)
     try:
-        run = await backend.call(runs.get_run, reference)
+        run = await control.call(runs.get_run, reference)
     except NotFound as error:
         if "@" in model:
             raise

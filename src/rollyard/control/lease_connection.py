@@ -14,7 +14,7 @@ import anyio
 from rollyard.base.retrying import retry
 from rollyard.control import leases
 from rollyard.control.names import DEFAULT_LEASE_TTL
-from rollyard.control.operation import Backend
+from rollyard.control.operation import ControlPlane
 from rollyard.errors import Conflict, NotFound, RollyardError, TooLarge, Unavailable
 
 _MAX_ATTEMPTS = 3
@@ -38,8 +38,8 @@ class LeaseRequest:
 class LeaseConnection:
     """A `Connection` to a leased session. It acquires the lease when first needed, and renews it until closed."""
 
-    def __init__(self, backend: Backend, request: LeaseRequest) -> None:
-        self._backend = backend
+    def __init__(self, control: ControlPlane, request: LeaseRequest) -> None:
+        self._control = control
         self._request = request
         self._heartbeat: asyncio.Task[None] | None = None
         self.id: str | None = None
@@ -55,7 +55,7 @@ class LeaseConnection:
         request = self._request
         holder = request.holder or f"{socket.gethostname()}:{os.getpid()}"
         while True:
-            lease = await self._backend.call(
+            lease = await self._control.call(
                 leases.acquire_lease,
                 id,
                 request.env,
@@ -83,7 +83,7 @@ class LeaseConnection:
         if not (self.id and self._heartbeat):
             raise Unavailable("the lease was lost: reset to take another")
         try:
-            return await self._backend.call(leases.send_frame, self.id, frame)
+            return await self._control.call(leases.send_frame, self.id, frame)
         except BaseException as error:
             # After any other error the frame may have been acted on, so the session's state is unknown.
             was_rejected = isinstance(error, Conflict | TooLarge)
@@ -102,11 +102,11 @@ class LeaseConnection:
             self._heartbeat = None
         if id:
             with anyio.move_on_after(_RELEASE_TIMEOUT_SECONDS, shield=True), suppress(RollyardError):
-                await self._backend.call(leases.release_lease, id)
+                await self._control.call(leases.release_lease, id)
 
     async def _send_heartbeats(self, id: str) -> None:
         with suppress(RollyardError):  # the next frame will get the same error
             while True:
                 await anyio.sleep(self._request.ttl / _HEARTBEATS_PER_TTL)
                 with suppress(Unavailable):
-                    await self._backend.call(leases.renew_lease, id)
+                    await self._control.call(leases.renew_lease, id)

@@ -1,4 +1,4 @@
-"""The `Operation` type that defines the API, the backends that run operations, and a caller's rights.
+"""The `Operation` type that defines the API, the control planes that run operations, and a caller's rights.
 
 An operation is a typed function of a `Caller`, with its HTTP method and path. The server builds its routes from
 operations and the SDK builds its requests from them, so the two cannot drift apart.
@@ -93,7 +93,7 @@ def threaded(function: Callable[P, T]) -> Callable[P, Awaitable[T]]:
     return run
 
 
-class Backend(Protocol):
+class ControlPlane(Protocol):
     """Where operations run: in this process, or on a server."""
 
     @property
@@ -103,7 +103,7 @@ class Backend(Protocol):
     async def call(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 
     async def aclose(self) -> None:
-        """Close idle connections or instances. The backend can still be used afterwards."""
+        """Close idle connections or instances. The control plane can still be used afterwards."""
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,8 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class LocalBackend:
-    """The `Backend` that runs operations in this process, with a caller's rights."""
+class LocalControlPlane:
+    """The `ControlPlane` that runs operations in this process, with a caller's rights."""
 
     caller: Caller = field(default_factory=Caller)
 

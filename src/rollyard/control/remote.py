@@ -35,8 +35,8 @@ class _ServerBusy(TransientError):
         self.response = response
 
 
-class RemoteBackend:
-    """A `Backend` that runs operations on a server, by sending a request to each one's route."""
+class RemoteControlPlane:
+    """A `ControlPlane` that runs operations on a server, by sending a request to each one's route."""
 
     def __init__(self, url: str, token: str | None) -> None:
         bare_url = checked_url(url).copy_with(userinfo=b"", query=None)

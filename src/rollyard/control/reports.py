@@ -13,7 +13,7 @@ from pathlib import Path
 from rollyard.config import LimitOverrides, RewardRules
 from rollyard.control import results, run_index
 from rollyard.control.names import checkpoint_name
-from rollyard.control.operation import Backend, Caller, Text, operation, threaded
+from rollyard.control.operation import Caller, ControlPlane, Text, operation, threaded
 from rollyard.errors import InputError, NotFound
 from rollyard.records import Report, Run
 from rollyard.rl.comparison import Comparison, Side, compare
@@ -75,14 +75,14 @@ def compare_evaluations(
     return replace(comparison, notes=notes)
 
 
-async def before_and_after(backend: Backend, run: Run) -> dict[str, Comparison]:
+async def before_and_after(control: ControlPlane, run: Run) -> dict[str, Comparison]:
     """A run's latest evaluation compared with the one before training, for each environment that has both."""
     comparisons = {}
     for env, reports in reports_by_env(report for report in run.evals if report.episodes).items():
         if env and len(reports) > 1 and reports[0].step == 0:
             with suppress(InputError):  # no task was scored in both, or their episodes are lost
                 latest = f"{run.id}@{reports[-1].step}"
-                comparisons[env] = await backend.call(compare_evaluations, f"{run.id}@0", latest, env)
+                comparisons[env] = await control.call(compare_evaluations, f"{run.id}@0", latest, env)
     return comparisons
 
 

@@ -25,11 +25,11 @@ from rollyard.control.operation import Caller, Limit, Number, Page, Text, operat
 from rollyard.errors import Conflict, InputError, RollyardError
 from rollyard.records import LIVE_STATES, Run, State
 from rollyard.store.adapters import tokenizer_files
-from rollyard.store.damage import damaged_files, start_damage, teacher_damage
+from rollyard.store.damage import damaged_files, verify_resumable
 from rollyard.store.database import run_envs, runs, transaction
-from rollyard.store.files import Damaged, now
+from rollyard.store.files import now
 from rollyard.store.runs import RECORD_DAMAGED, RunFolder
-from rollyard.store.verification import OPTIMIZER, PROGRESS, TO_LOAD, TO_RESUME, inspect_checkpoint, write_progress
+from rollyard.store.verification import OPTIMIZER, PROGRESS, inspect_checkpoint, write_progress
 
 if TYPE_CHECKING:
     from rollyard.sft.formats import Demonstration
@@ -39,10 +39,13 @@ log = logging.getLogger(__name__)
 MAX_DEMONSTRATIONS_BYTES = 128 << 20
 """The max size, in bytes, of the demonstrations that can be sent to a server."""
 _LOCK_RELEASE_WAIT_SECONDS = 15
-_KEYS_SINCE_0_2 = {
-    *("advantage", "credit", "curriculum", "discount", "kl_reference", "lora_alpha", "lora_targets", "method"),
-    *("optimizer", "sft", "show_examples", "teacher", "tensorboard", "updates_per_batch"),
+_KEYS_OF_0_1 = {
+    *("checkpoints", "clip", "cluster", "device", "dtype", "env", "eval", "group_size", "groups_per_batch"),
+    *("kl_coefficient", "learning_rate", "limits", "lora_rank", "loss", "max_staleness", "max_steps"),
+    *("micro_batch_tokens", "model", "name", "num_tasks", "patience", "refill", "remove_constant_reward_groups"),
+    *("rewards", "sampling", "seed", "system_prompt_file", "timeouts", "tools", "wandb"),
 }
+"""The settings that a client of version 0.1 knows."""
 
 Steps = Annotated[int, Field(gt=0, lt=1 << 31)]
 
@@ -90,7 +93,7 @@ def resolve_settings(caller: Caller, settings: dict[str, Any]) -> dict[str, Any]
     client_folders = [id for id in given.env_ids if caller.on_server and id.startswith("/")]
     values = admission.admit(caller, given, undeployed=client_folders).settings.as_values()
     defaults = Settings().as_values()
-    return {key: value for key, value in values.items() if key not in _KEYS_SINCE_0_2 or value != defaults[key]}
+    return {key: value for key, value in values.items() if key in _KEYS_OF_0_1 or value != defaults.get(key)}
 
 
 @operation("POST", "/runs/{run}/resume")
@@ -254,7 +257,7 @@ def reopen(
         step = named_steps[step_name] if step_name in named_steps else results.resolve_step(folder, step_name)
         settings = _with_overrides(settings, max_steps, cluster)
         settings.check_trainable()
-        _verify_resumable(folder, settings, step)
+        verify_resumable(folder, settings, step)
         if settings.max_steps < step or (run.state == "completed" and settings.max_steps == step == last_step):
             raise InputError(f"run {run.id} has reached step {step}: pass a higher --max-steps to extend it")
         admission.check_resumable(caller, settings)
@@ -294,22 +297,6 @@ def discard(folder: RunFolder) -> None:
     with transaction() as database:
         database.execute(run_envs.delete().where(run_envs.c.run == folder.id))
         database.execute(runs.delete().where(runs.c.id == folder.id))
-
-
-def _verify_resumable(folder: RunFolder, settings: Settings, step: int) -> None:
-    """Raise `Damaged` unless all is whole that training reads when it goes on from `step`."""
-    if step:
-        folder.verify_checkpoint(step, TO_RESUME, thorough=True)
-    damage = [f"{name} {problem}" for name, problem in folder.input_damage(thorough=True).items()]
-    is_kl_reference = settings.kl_reference == "start" and settings.kl_coefficient > 0
-    reads_start_weights = not step or is_kl_reference or settings.teacher.is_starting_weights
-    damage += start_damage(folder, TO_LOAD if reads_start_weights else ["tokenizer"], thorough=True)
-    damage += teacher_damage(folder, thorough=True)
-    if damage:
-        raise Damaged(
-            f"run {folder.id} cannot be resumed: {'; '.join(damage)}. "
-            f"Restore that in {folder.path}, or train anew, with start_from"
-        )
 
 
 def _warn(folder: RunFolder, text: str) -> None:

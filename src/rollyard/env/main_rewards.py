@@ -7,6 +7,15 @@ from rollyard.env.outcomes import is_at_maximum
 from rollyard.records import EpisodeRecord, Missing, RewardValue
 
 
+def main_function_values(episode: EpisodeRecord) -> dict[str, RewardValue]:
+    """The values, by name, of the reward functions that have the highest weight, if that is above 0."""
+    weighted = {
+        name: reward for name, reward in episode.reward_values.items() if name != WORLD_REWARD and reward.weight > 0
+    }
+    max_weight = max((reward.weight for reward in weighted.values()), default=0)
+    return {name: reward for name, reward in weighted.items() if reward.weight == max_weight}
+
+
 def _main_reward_values(episode: EpisodeRecord) -> list[RewardValue]:
     """The values of the main rewards, which are those with the highest weight. Empty if the episode was not scored.
 
@@ -14,11 +23,10 @@ def _main_reward_values(episode: EpisodeRecord) -> list[RewardValue]:
     """
     if episode.reward is None or episode.outcome not in ("completed", "turn_limit"):
         return []
-    weighted = {name: reward for name, reward in episode.grades.items() if reward.weight > 0}
-    if len(weighted) > 1:
-        weighted.pop(WORLD_REWARD, None)
-    max_weight = max((reward.weight for reward in weighted.values()), default=0)
-    return [reward for reward in weighted.values() if reward.weight == max_weight]
+    if main := main_function_values(episode):
+        return list(main.values())
+    world = episode.reward_values.get(WORLD_REWARD)
+    return [world] if world and world.weight > 0 else []
 
 
 def main_reward(episode: EpisodeRecord) -> float | None:

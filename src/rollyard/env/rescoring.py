@@ -69,7 +69,9 @@ class Rescorer:
         """Raises `InputError` if a reward needs more than the transcript, or if the group's task is not known."""
         played = [episode for episode in group if _was_played_to_the_end(episode)]
         if not played:
-            return Group(self._finished(episode, episode.outcome, episode.grades, episode.error) for episode in group)
+            return Group(
+                self._finished(episode, episode.outcome, episode.reward_values, episode.error) for episode in group
+            )
         task = await self.tasks.find(played[0], self.timeout)
         rescored = [await self._with_own_rewards(episode, task) for episode in group]
         return Group(await self._with_group_rewards(rescored, task))
@@ -77,30 +79,30 @@ class Rescorer:
     async def _with_own_rewards(self, episode: EpisodeRecord, task: Task) -> EpisodeRecord:
         outcome = _outcome_before_rewards(episode)
         if not _was_played_to_the_end(episode):
-            return self._finished(episode, episode.outcome, episode.grades, episode.error)
+            return self._finished(episode, episode.outcome, episode.reward_values, episode.error)
         snapshot = copy.deepcopy(self._snapshot(episode))
         has_world = bool(self.environment.world or self.environment.openenv)
         changed = episode.changed_fields or {}
         if lost := [name for name, value in changed.items() if value == NOT_STORED]:
             raise InputError(f'the environment set the task\'s "{lost[0]}" to something that could not be stored')
         view = _TranscriptEpisode(copy.deepcopy(Task(task | changed)), episode.seed, snapshot, has_world=has_world)
-        episode = replace(episode, row=row_of(task))
-        grades = {}
+        episode = replace(episode, task_fields=row_of(task))
+        reward_values = {}
         needs = {}
         for reward in self.environment.rewards:
             try:
-                grades[reward.name] = await self._value(reward, episode, view)
+                reward_values[reward.name] = await self._value(reward, episode, view)
             except Unavailable as error:
                 if self._is_scored(outcome) and not view.unstored_part:
-                    return self._finished(episode, "environment_failure", episode.grades, str(error))
+                    return self._finished(episode, "environment_failure", episode.reward_values, str(error))
             if view.unstored_part:
                 needs[reward.name] = view.unstored_part
                 view.unstored_part = None
         if needs:
             raise _needs_more_than_transcript(needs)
-        if WORLD_REWARD in episode.grades:
-            grades[WORLD_REWARD] = episode.grades[WORLD_REWARD]
-        return self._finished(episode, outcome, grades)
+        if WORLD_REWARD in episode.reward_values:
+            reward_values[WORLD_REWARD] = episode.reward_values[WORLD_REWARD]
+        return self._finished(episode, outcome, reward_values)
 
     async def _value(self, reward: Reward, episode: EpisodeRecord, view: _TranscriptEpisode) -> RewardValue:
         if reward.name in self.keep:
@@ -127,9 +129,9 @@ class Rescorer:
             values = await compute_group_rewards(rewards, task, members[0].seed, snapshots, self.timeout)
         except Unavailable as error:
             cause = f"the group could not be scored: {error}"
-            return [self._finished(episode, "environment_failure", episode.grades, cause) for episode in members]
+            return [self._finished(episode, "environment_failure", episode.reward_values, cause) for episode in members]
         return [
-            self._finished(episode, episode.outcome, episode.grades | group_values)
+            self._finished(episode, episode.outcome, episode.reward_values | group_values)
             for episode, group_values in zip(members, values, strict=True)
         ]
 
@@ -143,13 +145,15 @@ class Rescorer:
         if reply is None:
             reply = episode.turns[-1].message["content"] if episode.turns else ""
         lengths = [token_count(turn.message, turn.usage) for turn in episode.turns]
-        return EpisodeSnapshot(messages, reply, episode.calls, lengths, numbers_of(episode.grades))
+        return EpisodeSnapshot(messages, reply, episode.calls, lengths, numbers_of(episode.reward_values))
 
     def _finished(
-        self, episode: EpisodeRecord, outcome: Outcome, grades: dict[str, RewardValue], error: str | None = None
+        self, episode: EpisodeRecord, outcome: Outcome, reward_values: dict[str, RewardValue], error: str | None = None
     ) -> EpisodeRecord:
-        final = final_reward(outcome, grades, self.rules)
-        return replace(episode, outcome=final.outcome, reward=final.reward, error=error or final.error, grades=grades)
+        final = final_reward(outcome, reward_values, self.rules)
+        return replace(
+            episode, outcome=final.outcome, reward=final.reward, error=error or final.error, reward_values=reward_values
+        )
 
 
 def without_examples(episode: EpisodeRecord) -> list[Message]:
@@ -167,17 +171,18 @@ def _was_played_to_the_end(episode: EpisodeRecord) -> bool:
 
 
 def _outcome_before_rewards(episode: EpisodeRecord) -> Outcome:
-    if episode.ended_by:
-        return episode.ended_by
+    if episode.session_outcome:
+        return episode.session_outcome
     if episode.outcome != "metric_failure":
         return episode.outcome
-    return "token_limit" if any(turn.cut for turn in episode.turns) else "completed"  # the first release did not say
+    # An episode of format 1 does not say, so its outcome is guessed.
+    return "token_limit" if any(turn.is_truncated for turn in episode.turns) else "completed"
 
 
 def _stored_value(reward: Reward, episode: EpisodeRecord) -> RewardValue:
-    if reward.name not in episode.grades:
+    if reward.name not in episode.reward_values:
         raise InputError(f'reward "{reward.name}" cannot be kept: the stored episodes have no such reward')
-    return replace(episode.grades[reward.name], weight=reward.weight, max=reward.max)
+    return replace(episode.reward_values[reward.name], weight=reward.weight, max=reward.max)
 
 
 def _needs_more_than_transcript(needs: dict[str, str]) -> InputError:

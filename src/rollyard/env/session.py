@@ -168,7 +168,7 @@ class LocalSession:
             len(preamble),
             done=first_step.done,
             simulated_user_from=simulated_user_from,
-            row=self._row,
+            task_fields=self._row,
         )
 
     def record_usage(self, reply: Message, usage: Usage | None) -> None:

@@ -48,17 +48,19 @@ class TaskFinder:
         """
         if self._tasks.size is None or episode.task < self._tasks.size:
             same_index = await self._tasks.get_within(timeout, episode.task, episode.seed)
-            if _was_shown(same_index, episode) if episode.row is None else row_of(same_index) == episode.row:
+            if episode.task_fields is None and _was_shown(same_index, episode):
                 return same_index
-        if episode.row is not None:
-            is_whole = NOT_STORED not in episode.row.values()
-            if is_whole and _as_key(episode.row) in self._by_row:
-                return self._by_row[_as_key(episode.row)]
-            same_prompt = self._by_prompt.get(_as_key(Task(episode.row).get("prompt")), [])
+            if row_of(same_index) == episode.task_fields:
+                return same_index
+        if episode.task_fields is not None:
+            is_whole = NOT_STORED not in episode.task_fields.values()
+            if is_whole and _as_key(episode.task_fields) in self._by_row:
+                return self._by_row[_as_key(episode.task_fields)]
+            same_prompt = self._by_prompt.get(_as_key(Task(episode.task_fields).get("prompt")), [])
             if len(same_prompt) == 1:
                 return same_prompt[0]
             if is_whole:
-                return Task(episode.row)
+                return Task(episode.task_fields)
         raise InputError(f"task {episode.task} is not the one that was played, and not all its fields were stored")
 
 

@@ -11,7 +11,7 @@ import anyio
 
 from rollyard.base.locks import Lock
 from rollyard.base.startup import reduce_gc_frequency
-from rollyard.control.operation import Caller, LocalBackend
+from rollyard.control.operation import Caller, LocalControlPlane
 from rollyard.errors import RollyardError
 from rollyard.jobs.training import execute
 from rollyard.rl.callbacks import Callback
@@ -34,7 +34,7 @@ def main(run_id: str, lock_descriptor: str, *flags: str) -> None:
     threading.Thread(target=_kill_if_hung, args=[folder], daemon=True).start()
     with Lock(int(lock_descriptor)):
         try:
-            anyio.run(execute, LocalBackend(Caller(on_server=bool(flags))), folder, None, Callback())
+            anyio.run(execute, LocalControlPlane(Caller(on_server=bool(flags))), folder, None, Callback())
         except Exception as error:
             if not isinstance(error, RollyardError):  # a RollyardError is in the log already
                 traceback.print_exc()

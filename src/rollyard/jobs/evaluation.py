@@ -9,7 +9,7 @@ from functools import partial
 from rollyard.base.validation import validate
 from rollyard.config import Settings
 from rollyard.control.names import as_version
-from rollyard.control.operation import Backend
+from rollyard.control.operation import ControlPlane
 from rollyard.env.session import LocalTaskSet
 from rollyard.env.task_rows import row_of
 from rollyard.errors import InputError, read_secret
@@ -39,7 +39,13 @@ class EvaluationOptions:
 
 
 async def evaluate(
-    job: Job, backend: Backend, callback: Callback, options: EvaluationOptions, *, model_name: str, prompt: str | None
+    job: Job,
+    control: ControlPlane,
+    callback: Callback,
+    options: EvaluationOptions,
+    *,
+    model_name: str,
+    prompt: str | None,
 ) -> Report:
     """Evaluate a model on the environment's held-out tasks, or on its training tasks if it has none, and store that.
 
@@ -48,7 +54,7 @@ async def evaluate(
     settings = job.settings
     validate(Settings, {"name": options.name})
     async with AsyncExitStack() as stack:
-        environment = await open_single_environment(job, stack, backend)
+        environment = await open_single_environment(job, stack, control)
         tasks = environment.held_out or environment.training
         if options.base_url:
             policy = _api_policy(settings, options.base_url, options.api_key_env, stack)
@@ -58,7 +64,7 @@ async def evaluate(
             policy = assembly.token_policy(tokenizer_info, assembly.local_sampler(model, settings), settings)
         runner = LocalRolloutRunner(policy, settings.rewards, prompt, show_examples=settings.show_examples)
 
-        recording = Recording(backend, tasks.name, task_count(tasks, settings), options.by)
+        recording = Recording(control, tasks.name, task_count(tasks, settings), options.by)
         described = settings.model_copy(update={"model": model_name, "name": options.name})
         if as_version(settings.env[0].id):
             described = described.with_envs({settings.env[0].id: tasks.name})  # which has the version's number
@@ -72,11 +78,11 @@ async def evaluate(
         )
 
 
-async def play(job: Job, backend: Backend, policy: Policy, task: int, *, held_out: bool = False) -> EpisodeRecord:
+async def play(job: Job, control: ControlPlane, policy: Policy, task: int, *, held_out: bool = False) -> EpisodeRecord:
     """Play one episode of a task, as a group of one. A failure is not retried, so that the user sees it."""
     settings = job.settings
     async with AsyncExitStack() as stack:
-        environment = await open_single_environment(job, stack, backend)
+        environment = await open_single_environment(job, stack, control)
         tasks = environment.held_out if held_out else environment.training
         if not tasks:
             raise InputError("this environment has no eval_tasks")
@@ -94,7 +100,7 @@ async def play(job: Job, backend: Backend, policy: Policy, task: int, *, held_ou
 
 async def _is_same_task(tasks: TaskSet, group: Group) -> bool:
     """Whether a stored group's task is still at its index. Only a list of tasks in this process can have changed."""
-    rows = [episode.row for episode in group if episode.row is not None]
+    rows = [episode.task_fields for episode in group if episode.task_fields is not None]
     if not (isinstance(tasks, LocalTaskSet) and tasks.size and rows):
         return True
     return row_of(await tasks.task(group[0].task, group[0].seed)) == rows[0]

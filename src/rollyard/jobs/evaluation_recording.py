@@ -13,7 +13,7 @@ import anyio
 from rollyard.base.numbers import format_number
 from rollyard.config import RolloutSettings, Settings
 from rollyard.control import evaluations, results, runs
-from rollyard.control.operation import Backend
+from rollyard.control.operation import ControlPlane
 from rollyard.errors import InputError, RollyardError, one_line
 from rollyard.records import Group, Report
 from rollyard.rl.evaluation import report_of
@@ -36,11 +36,11 @@ _MAY_CHANGE_ON_RESUME = ("name", "device", "timeouts", "system_prompt_file")
 class Recording:
     """The groups of an evaluation, and their stored copy. A failure to store them is only a warning."""
 
-    def __init__(self, backend: Backend, env: str, task_count: int, by: Sequence[str] = ()) -> None:
+    def __init__(self, control: ControlPlane, env: str, task_count: int, by: Sequence[str] = ()) -> None:
         self.groups: list[Group] = []
         self.id: str | None = None
         """None if the evaluation could not be stored."""
-        self._backend = backend
+        self._control = control
         self._env = env
         self._task_count = task_count
         self._by = by
@@ -51,7 +51,7 @@ class Recording:
     async def create(self, settings: Settings, system_prompt: str | None) -> None:
         with self._warning_on_failure():
             values = _values_to_store(settings)
-            run = await self._backend.call(evaluations.create_evaluation, values, self._task_count, system_prompt)
+            run = await self._control.call(evaluations.create_evaluation, values, self._task_count, system_prompt)
             self.id = run.id
 
     async def resume(
@@ -62,7 +62,7 @@ class Recording:
         is_same_task: Callable[[Group], Awaitable[bool]],
     ) -> None:
         """Take up an evaluation that was interrupted. Raises `InputError` unless it had the same settings and tasks."""
-        call = self._backend.call
+        call = self._control.call
         run = await call(runs.get_run, reference)
         earlier = _values_to_store(Settings.model_validate(await call(results.read_settings, run.id)))
         now = _values_to_store(settings)
@@ -72,7 +72,7 @@ class Recording:
         if run.max_steps != self._task_count:
             changed.append("number of tasks")
         if not changed and run.method == "eval":
-            for group in await stored_groups(self._backend, run.id, step=0):
+            for group in await stored_groups(self._control, run.id, step=0):
                 if not await is_same_task(group):
                     changed.append(f"task {group[0].task}")
                     break
@@ -80,7 +80,7 @@ class Recording:
             raise InputError(f"evaluation {run.id} had another {', '.join(changed)}: repeat its command as it was")
         self._offset = (await call(evaluations.resume_evaluation, run.id)).offset
         self.id = run.id
-        self.groups = await stored_groups(self._backend, run.id, step=0)
+        self.groups = await stored_groups(self._control, run.id, step=0)
         self._stored_count = len(self.groups)
         log.info("Resuming: %d of %d tasks are finished", len(self.groups), self._task_count)
 
@@ -151,7 +151,7 @@ class Recording:
                 )
             elif self.id:
                 with suppress(RollyardError, OSError):
-                    await self._backend.call(runs.delete_run, self.id)
+                    await self._control.call(runs.delete_run, self.id)
 
     async def _save(
         self, state: Literal["running", "completed", "stopped", "failed"], reason: str | None = None
@@ -163,7 +163,7 @@ class Recording:
             while self._stored_count < len(self.groups):
                 await self._send_groups(self.id)
             report = asdict(self.report())
-            status = await self._backend.call(
+            status = await self._control.call(
                 evaluations.update_evaluation, self.id, report, self._stored_count, state, reason
             )
             return status.is_stop_requested
@@ -176,7 +176,7 @@ class Recording:
         while count < len(self.groups) and len(body) < _REQUEST_BYTES:
             body += _encode(self.groups[count])
             count += 1
-        self._offset = (await self._backend.call(evaluations.add_episodes, id, self._offset, bytes(body))).offset
+        self._offset = (await self._control.call(evaluations.add_episodes, id, self._offset, bytes(body))).offset
         self._stored_count = count
 
     @contextmanager
@@ -189,12 +189,12 @@ class Recording:
                 log.warning("The evaluation cannot be stored: %s", error)
 
 
-async def stored_groups(backend: Backend, run: str, *, step: int, env: str | None = None) -> list[Group]:
+async def stored_groups(control: ControlPlane, run: str, *, step: int, env: str | None = None) -> list[Group]:
     """The groups of one stored evaluation."""
     episodes: list[dict[str, Any]] = []
     cursor = None
     while True:
-        page = await backend.call(
+        page = await control.call(
             results.list_episodes, run, step=step, env=env, held_out=True, cursor=cursor, limit=_PAGE_SIZE
         )
         episodes += page.items

@@ -12,7 +12,7 @@ from rollyard.config import EnvRef, Settings
 from rollyard.control import versions
 from rollyard.control.lease_connection import LeaseConnection, LeaseRequest
 from rollyard.control.names import as_version
-from rollyard.control.operation import Backend, LocalBackend
+from rollyard.control.operation import ControlPlane, LocalControlPlane
 from rollyard.env.environment import Environment
 from rollyard.env.inspection import inspect
 from rollyard.env.openenv import OpenEnv
@@ -50,14 +50,14 @@ class EnvironmentLoader:
     def __init__(
         self,
         settings: Settings,
-        backend: Backend,
+        control: ControlPlane,
         stack: AsyncExitStack,
         *,
         holder: str | None = None,
         build_shared_tool: SharedToolBuilder | None = None,
     ) -> None:
         self._settings = settings
-        self._backend = backend
+        self._control = control
         self._stack = stack
         self._holder = holder
         self._build_shared_tool = build_shared_tool
@@ -98,7 +98,7 @@ class EnvironmentLoader:
         if not version_name:
             return await open_folder(Path(ref.id), ref.args, self._settings, self._stack, self._build_shared_tool)
         try:
-            version = await self._backend.call(versions.get_version, *version_name)
+            version = await self._control.call(versions.get_version, *version_name)
         except NotFound as error:
             raise versions.reword_for_possible_folder(version_name, error) from None
         return await self._open_version(str(version), ref)
@@ -107,7 +107,7 @@ class EnvironmentLoader:
         """Open a deployed version, whose episodes each lease an instance of it."""
         settings = self._settings
         request = LeaseRequest(version, self._holder, ref.args, settings.tools, settings.timeouts.environment)
-        new_connection = partial(LeaseConnection, self._backend, request)
+        new_connection = partial(LeaseConnection, self._control, request)
         description = await describe(new_connection())
         assert description
         return self._remote_environment(description, new_connection)
@@ -146,13 +146,13 @@ class EnvironmentLoader:
 
 
 async def open_task_sets(
-    settings: Settings, objects: Mapping[int, Environment], backend: Backend, stack: AsyncExitStack, **options: Any
+    settings: Settings, objects: Mapping[int, Environment], control: ControlPlane, stack: AsyncExitStack, **options: Any
 ) -> tuple[list[TaskSet], list[TaskSet]]:
     """Open all of a run's environments. Returns the task sets to train on, and those to evaluate on.
 
     `objects` is `Job.env_objects`. `options` go to `EnvironmentLoader`.
     """
-    loader = EnvironmentLoader(settings, backend, stack, **options)
+    loader = EnvironmentLoader(settings, control, stack, **options)
     environments = [await loader.open(ref, objects.get(index)) for index, ref in enumerate(settings.env)]
     # In a mix, a tool that the settings configure need only exist in one of the environments.
     check_names(settings.tools, {name for environment in environments for name in environment.tool_names})
@@ -161,7 +161,7 @@ async def open_task_sets(
 
     held_out: list[TaskSet] = [environment.held_out for environment in environments if environment.held_out]
     if settings.eval.env:
-        eval_loader = EnvironmentLoader(settings.model_copy(update={"num_tasks": None}), backend, stack, **options)
+        eval_loader = EnvironmentLoader(settings.model_copy(update={"num_tasks": None}), control, stack, **options)
         eval_environments = [await eval_loader.open(EnvRef(id=id)) for id in settings.eval.env]
         held_out = [environment.held_out or environment.training for environment in eval_environments]
 
@@ -183,13 +183,15 @@ def _report_findings(environment: LoadedEnvironment) -> None:
         log.warning("%s", text)
 
 
-async def open_single_environment(job: Job, stack: AsyncExitStack, backend: Backend | None = None) -> LoadedEnvironment:
+async def open_single_environment(
+    job: Job, stack: AsyncExitStack, control: ControlPlane | None = None
+) -> LoadedEnvironment:
     """Open the job's one environment. Raises `InputError` if it has none, or several."""
     if not job.settings.env:
         raise InputError("no environment: name a folder, a version or a URL")
     if len(job.settings.env) > 1:
         raise InputError("the settings list several environments: name the one to use")
-    loader = EnvironmentLoader(job.settings, backend or LocalBackend(), stack)
+    loader = EnvironmentLoader(job.settings, control or LocalControlPlane(), stack)
     environment = await loader.open(job.settings.env[0], job.env_objects.get(0))
     check_names(job.settings.tools, environment.tool_names)
     return environment

@@ -15,7 +15,7 @@ from rollyard.checks.player import AnyTaskSet, Player
 from rollyard.checks.prompts import check_prompts
 from rollyard.config import EnvRef, Settings
 from rollyard.control.admission import resolve_start_from, resolve_teacher
-from rollyard.control.operation import Backend, Caller, threaded
+from rollyard.control.operation import Caller, ControlPlane, threaded
 from rollyard.env.environment import Environment
 from rollyard.env.folder import read_manifest
 from rollyard.errors import InputError, NotFound
@@ -27,7 +27,7 @@ from rollyard.jobs.teacher import check_teacher_differs, open_teacher
 from rollyard.protocols import local
 from rollyard.records import Finding, InitialObservation, TaskSet
 from rollyard.rl.callbacks import Callback
-from rollyard.rl.rollout.episode import LocalRolloutRunner, initial_observation_of, without_examples
+from rollyard.rl.rollout.episode import LocalRolloutRunner, as_shown, initial_observation_of
 from rollyard.rl.teacher import Teacher
 from rollyard.rl.training.custom_functions import load_functions
 from rollyard.store.adapters import read_layout
@@ -50,7 +50,7 @@ class CheckReport:
     """One task's index, and what the model is first shown in it."""
 
 
-async def check(job: Job, backend: Backend, callback: Callback, *, with_model: bool) -> CheckReport:
+async def check(job: Job, control: ControlPlane, callback: Callback, *, with_model: bool) -> CheckReport:
     """Check the job's settings, environment and demonstrations. `with_model` adds the checks that load the model."""
     settings = job.settings
     prompt = system_prompt(settings)
@@ -62,9 +62,9 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
         log.warning("%s", warning)
     functions = await threaded(load_functions)(settings, job.functions)
     checkpoint = None
-    if with_model or settings.sft.data or (settings.checkpoints.start_from and not backend.url):
-        await prompting.warn_of_prompt_settings_not_inherited(backend, settings)
-        settings, checkpoint = await _starting_point(backend, settings)
+    if with_model or settings.sft.data or (settings.checkpoints.start_from and not control.url):
+        await prompting.warn_of_prompt_settings_not_inherited(control, settings)
+        settings, checkpoint = await _starting_point(control, settings)
 
     findings: list[Finding] = []
     episodes = 0
@@ -75,19 +75,16 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
     async with AsyncExitStack() as stack:
 
         async def reopen() -> AnyTaskSet:
-            await backend.aclose()  # stop a deployed version's idle instances, so that it is loaded afresh
-            return (await open_single_environment(job, stack, backend)).training
-
-        def as_shown(initial: InitialObservation) -> InitialObservation:
-            return initial if settings.show_examples else without_examples(initial)
+            await control.aclose()  # stop a deployed version's idle instances, so that it is loaded afresh
+            return (await open_single_environment(job, stack, control)).training
 
         async def initial_observation(tasks: TaskSet, task: int) -> InitialObservation:
-            return as_shown(await initial_observation_of(tasks, task, prompt))
+            return as_shown(await initial_observation_of(tasks, task, prompt), show_examples=settings.show_examples)
 
         if settings.env:
             callback.phase("Checking the environment")
             try:
-                environment = await open_single_environment(job, stack, backend)
+                environment = await open_single_environment(job, stack, control)
             except NotFound:
                 raise
             except InputError as error:
@@ -99,7 +96,7 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
             findings += await behaviour.check(reopen, partial(_reimport, settings.env[0]))
             if behaviour.preview:
                 task, initial = behaviour.preview
-                preview = (task, as_shown(initial))
+                preview = (task, as_shown(initial, show_examples=settings.show_examples))
             episodes = player.episode_count
         can_play = not any(finding.check in ("episodes", "reset") and finding.level == "error" for finding in findings)
         if can_play and settings.sft.data:
@@ -109,7 +106,7 @@ async def check(job: Job, backend: Backend, callback: Callback, *, with_model: b
             data_findings, demonstrations = await check_demonstrations(settings, maker)
             findings += data_findings
         if can_play and environment and with_model:
-            teacher = await _teacher(backend, settings, checkpoint, callback, stack)
+            teacher = await _teacher(control, settings, checkpoint, callback, stack)
             model_findings, measurements = await _check_with_model(
                 settings, environment, checkpoint, teacher, functions, callback, stack
             )
@@ -130,9 +127,9 @@ async def _reimport(ref: EnvRef) -> Environment | None:
         return None
 
 
-async def _starting_point(backend: Backend, settings: Settings) -> tuple[Settings, Path | None]:
+async def _starting_point(control: ControlPlane, settings: Settings) -> tuple[Settings, Path | None]:
     """Resolve `start_from` into settings and a checkpoint's folder. If that fails, warn and use the base model."""
-    if settings.checkpoints.start_from and backend.url:
+    if settings.checkpoints.start_from and control.url:
         log.warning("The checks use %s as it is, since they cannot load a server's checkpoint", settings.model)
         return settings, None
     try:
@@ -143,10 +140,10 @@ async def _starting_point(backend: Backend, settings: Settings) -> tuple[Setting
 
 
 async def _teacher(
-    backend: Backend, settings: Settings, start: Path | None, callback: Callback, stack: AsyncExitStack
+    control: ControlPlane, settings: Settings, start: Path | None, callback: Callback, stack: AsyncExitStack
 ) -> Teacher | None:
     """Open the teacher, if there is one. If it is a run that is not on this machine, warn and do without it."""
-    if settings.teacher.model and not settings.teacher.url and backend.url:
+    if settings.teacher.model and not settings.teacher.url and control.url:
         log.warning("The checks leave the teacher out, since it may be one of the server's runs")
         return None
     try:

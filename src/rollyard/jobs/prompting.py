@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 from rollyard.config import Settings
 from rollyard.control import results
 from rollyard.control.names import checkpoint_name
-from rollyard.control.operation import Backend, LocalBackend, threaded
+from rollyard.control.operation import ControlPlane, LocalControlPlane, threaded
 from rollyard.errors import InputError, NotFound, RollyardError
 from rollyard.jobs.planning import Job, system_prompt
 from rollyard.store.files import Damaged
 from rollyard.store.prompting import Prompting, read_export
 from rollyard.store.runs import RunFolder
+from rollyard.store.tinker_checkpoints import is_tinker_record
 from rollyard.store.verification import PROGRESS, read_progress
 
 log = logging.getLogger(__name__)
@@ -27,17 +28,17 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-async def settings_of_run(backend: Backend, run: str) -> dict[str, Any]:
+async def settings_of_run(control: ControlPlane, run: str) -> dict[str, Any]:
     """A run's settings as JSON values. If they are damaged, this warns and returns none."""
     lost = "settings, with its template variables and tool format,"
-    return await _unless_damaged(backend.call(results.read_settings, run), lost) or {}
+    return await _unless_damaged(control.call(results.read_settings, run), lost) or {}
 
 
-async def of_run(backend: Backend, run: str, settings: Mapping[str, Any]) -> Prompting:
+async def of_run(control: ControlPlane, run: str, settings: Mapping[str, Any]) -> Prompting:
     """How a run with these settings prompts its model. A damaged system prompt is left out, with a warning."""
     prompt = None
     if not settings or "system_prompt_file" in settings:
-        prompt = await _unless_damaged(backend.call(results.read_system_prompt, run), "system prompt")
+        prompt = await _unless_damaged(control.call(results.read_system_prompt, run), "system prompt")
     return Prompting.of_settings(settings, prompt or None)
 
 
@@ -47,7 +48,7 @@ def of_folder(model: str) -> Prompting:
     folder = Path(model)
     if folder.is_absolute() and (folder / PROGRESS).is_file():
         progress = read_progress(folder)
-        if "base_model" in progress:  # saved by a client of Tinker's API, which makes its own prompts
+        if is_tinker_record(progress):  # its client made its own prompts
             return Prompting()
         if not progress.get("prompting"):
             log.warning(
@@ -96,11 +97,11 @@ def as_trained(job: Job, trained: Prompting) -> tuple[Settings, str | None]:
     return settings.model_copy(update={"sampling": sampling, "show_examples": show_examples}), prompt
 
 
-async def warn_of_prompt_settings_not_inherited(backend: Backend, settings: Settings) -> None:
+async def warn_of_prompt_settings_not_inherited(control: ControlPlane, settings: Settings) -> None:
     """Warn if a run would start from weights that were trained with settings that it does not give."""
     source = settings.checkpoints.start_from or settings.model
     with suppress(InputError, NotFound):  # starting the run reports those
-        trained = await _of_source(backend, source, may_be_run=bool(settings.checkpoints.start_from))
+        trained = await _of_source(control, source, may_be_run=bool(settings.checkpoints.start_from))
         if names := _setting_names(_not_given(trained, settings)):
             log.warning(
                 "%s was trained with %s, which this run does not take from it. To prompt it as before, set the same",
@@ -109,15 +110,15 @@ async def warn_of_prompt_settings_not_inherited(backend: Backend, settings: Sett
             )
 
 
-async def _of_source(backend: Backend, source: str, *, may_be_run: bool) -> Prompting:
+async def _of_source(control: ControlPlane, source: str, *, may_be_run: bool) -> Prompting:
     """How the weights that a run starts from were prompted."""
     if checkpoint := checkpoint_at(source):
-        backend = LocalBackend()
+        control = LocalControlPlane()
         source = checkpoint
     elif "/" in source or not may_be_run:
         return await of_folder(source)
     run, _ = checkpoint_name(source)
-    return await of_run(backend, run, await settings_of_run(backend, run))
+    return await of_run(control, run, await settings_of_run(control, run))
 
 
 async def _unless_damaged(reading: Awaitable[T], what: str) -> T | None:

@@ -12,7 +12,7 @@ from rollyard.base.validation import validate
 from rollyard.config import Settings
 from rollyard.control import reports, results, runs
 from rollyard.control.names import checkpoint_name
-from rollyard.control.operation import Backend
+from rollyard.control.operation import ControlPlane
 from rollyard.env.environment import Environment
 from rollyard.env.folder import read_manifest
 from rollyard.env.rescoring import Rescorer
@@ -29,7 +29,7 @@ _MAX_CONCURRENT_GROUPS = 64
 
 
 async def rescore(
-    backend: Backend, reference: str, job: Job, callback: Callback, *, keep: Collection[str], name: str | None
+    control: ControlPlane, reference: str, job: Job, callback: Callback, *, keep: Collection[str], name: str | None
 ) -> Report:
     """Grade an evaluation, or RUN's latest, with the job's environment. Nothing is stored unless all of it can be."""
     validate(Settings, {"name": name})
@@ -38,14 +38,14 @@ async def rescore(
     if unknown := [reward for reward in keep if reward not in own_rewards]:
         raise InputError(f'there is no reward "{unknown[0]}" to keep: {suggest(unknown[0], own_rewards)}')
 
-    run = await backend.call(runs.get_run, checkpoint_name(reference)[0])
+    run = await control.call(runs.get_run, checkpoint_name(reference)[0])
     has_several_envs = len({report.env for report in run.evals if report.episodes}) > 1
-    source = await backend.call(reports.get_report, reference, env_name if has_several_envs else None)
-    groups = await stored_groups(backend, run.id, step=source.step or 0, env=source.env)
+    source = await control.call(reports.get_report, reference, env_name if has_several_envs else None)
+    groups = await stored_groups(control, run.id, step=source.step or 0, env=source.env)
     if not groups:
         raise NotFound(f"the episodes of {reference} are missing")
 
-    stored_settings = Settings.model_validate(await backend.call(results.read_settings, run.id))
+    stored_settings = Settings.model_validate(await control.call(results.read_settings, run.id))
     rules = stored_settings.rewards.model_copy(update=job.settings.rewards.model_dump(exclude_unset=True))
     tasks = environment.eval_tasks or environment.tasks
     finder = TaskFinder(tasks, await tasks.first(tasks.size) if tasks.size else [])
@@ -67,8 +67,8 @@ async def rescore(
     settings = stored_settings.model_copy(
         update={"model": model, "name": name, "env": job.settings.env, "rewards": rules}
     )
-    recording = Recording(backend, env_name, run.max_steps if run.method == "eval" else len(rescored))
-    await recording.create(settings, await backend.call(results.read_system_prompt, run.id))
+    recording = Recording(control, env_name, run.max_steps if run.method == "eval" else len(rescored))
+    await recording.create(settings, await control.call(results.read_system_prompt, run.id))
     recording.groups += rescored
     return await recording.finish(f"The episodes of {origin}, graded again")
 

@@ -101,7 +101,7 @@ class ServedPolicy:
         # Call ids must be unique in a conversation, but each request has a new session, which would repeat them.
         for call in turn.message.get("tool_calls", ()):
             call["id"] = f"call{secrets.token_hex(8)}"
-        usage = replace(turn.usage, is_capped=turn.usage.is_capped or turn.cut)
+        usage = replace(turn.usage, is_capped=turn.usage.is_capped or turn.is_truncated)
         logprobs = sampler.logprobs(usage.sampled_tokens)
         return Generation(turn.message, usage, logprobs=logprobs, stop_string=sampler.stop_string(usage.sampled_tokens))
 

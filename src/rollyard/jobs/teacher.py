@@ -27,21 +27,22 @@ async def open_teacher(
     if not teacher.effective_weight:
         return None
     own = await assembly.read_tokenizer_info(settings.model, start)
+    is_starting_adapter = teacher.is_starting_weights and settings.lora_rank > 0
     score: Scorer | None
     if teacher.url:
         score = await _on_server(settings, teacher.url, own.tokenizer, stack)
-    elif teacher.is_starting_weights and settings.lora_rank and not start:
-        score = None
-    else:
+    elif not is_starting_adapter:
         callback.phase("Loading the teacher")
-        if teacher.is_starting_weights and settings.lora_rank:  # the adapter may know its model by another path
-            score = await _in_this_process(settings, settings.model, stack, adapter=start)
-        else:
-            model = str(checkpoint or teacher.model or start or settings.model)
-            vocabulary = (await assembly.read_tokenizer_info(model)).tokenizer.get_vocab()
-            if not own.tokenizer.get_vocab().items() <= vocabulary.items():
-                raise _other_tokenizer(teacher.model or model, settings)
-            score = await _in_this_process(settings, model, stack)
+        model = str(checkpoint or teacher.model or start or settings.model)
+        vocabulary = (await assembly.read_tokenizer_info(model)).tokenizer.get_vocab()
+        if not own.tokenizer.get_vocab().items() <= vocabulary.items():
+            raise _other_tokenizer(teacher.model or model, settings)
+        score = await _in_this_process(settings, model, stack)
+    elif start:  # loaded on `settings.model`, since the adapter may know its base model by another path
+        callback.phase("Loading the teacher")
+        score = await _in_this_process(settings, settings.model, stack, adapter=start)
+    else:
+        score = None  # the learner's own base model
     return Teacher(score, assembly.template(own, settings))
 
 
@@ -50,7 +51,7 @@ async def check_teacher_differs(settings: Settings, runner: RolloutRunner[Any], 
 
     The gradient would be rounding noise, which Adam scales up to whole steps.
     """
-    if not (settings.teacher.is_starting_weights and settings.teacher.effective_weight == 1):
+    if not settings.teacher.is_only_starting_weights:
         return
     for tasks in training:
         if (await runner.initial_observation(tasks, 0)).hidden_examples:

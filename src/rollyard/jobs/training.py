@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from rollyard.config import Settings
-from rollyard.control.operation import LocalBackend, threaded
+from rollyard.control.operation import LocalControlPlane, threaded
 from rollyard.engine.learning.interface import Learner
 from rollyard.errors import InputError, RollyardError, one_line
 from rollyard.jobs import assembly
@@ -53,7 +53,7 @@ class _TrainingResult(NamedTuple):
     """Why the loop ended before `max_steps`, or reached `max_steps` without learning."""
 
 
-async def execute(backend: LocalBackend, folder: RunFolder, job: Job | None, callback: Callback) -> Run:
+async def execute(control: LocalControlPlane, folder: RunFolder, job: Job | None, callback: Callback) -> Run:
     """Train the run that `folder` holds, and record its final state there. The folder's lock must be held.
 
     The settings are read from the folder. `job`, the job that created the run, supplies only what a file cannot hold:
@@ -65,9 +65,9 @@ async def execute(backend: LocalBackend, folder: RunFolder, job: Job | None, cal
         with folder.logging():
             try:
                 folder.begin()
-                result = await _train_until_stopped(job, backend, folder, callback)
+                result = await _train_until_stopped(job, control, folder, callback)
             finally:
-                await backend.aclose()
+                await control.aclose()
     except anyio.get_cancelled_exc_class():
         folder.end("stopped", "Interrupted")
         raise
@@ -84,7 +84,7 @@ async def execute(backend: LocalBackend, folder: RunFolder, job: Job | None, cal
     return folder.end("completed", None)
 
 
-async def _train(job: Job, backend: LocalBackend, folder: RunFolder, callback: Callback) -> EarlyStop | None:
+async def _train(job: Job, control: LocalControlPlane, folder: RunFolder, callback: Callback) -> EarlyStop | None:
     """Build the run's components and its training method (RL or SFT), and run the step loop."""
     settings = job.settings
     for warning in settings.warnings():
@@ -98,9 +98,9 @@ async def _train(job: Job, backend: LocalBackend, folder: RunFolder, callback: C
             await stack.enter_async_context(connected(settings.cluster.address))
             from rollyard.jobs.ray.placement import cluster_components  # Ray must be imported after connecting
 
-            components = await cluster_components(settings, backend.caller, folder, stack)
+            components = await cluster_components(settings, control.caller, folder, stack)
         else:
-            components = await _local_components(job, backend, folder, callback, stack)
+            components = await _local_components(job, control, folder, callback, stack)
             teacher = await _teacher(settings, folder, callback, stack)
 
         method: TrainingMethod[Any]
@@ -116,11 +116,11 @@ async def _train(job: Job, backend: LocalBackend, folder: RunFolder, callback: C
 
 
 async def _local_components(
-    job: Job, backend: LocalBackend, folder: RunFolder, callback: Callback, stack: AsyncExitStack
+    job: Job, control: LocalControlPlane, folder: RunFolder, callback: Callback, stack: AsyncExitStack
 ) -> Components[TaskSet]:
     """Open the environments, load the model, and build the rollout runner and the learner, all in this process."""
     settings = job.settings
-    training, held_out = await open_task_sets(settings, job.env_objects, backend, stack, holder=f"run {folder.id}")
+    training, held_out = await open_task_sets(settings, job.env_objects, control, stack, holder=f"run {folder.id}")
     callback.phase(f"Loading {settings.model}")
     layout = await threaded(folder.weight_layout)()
     loaded = await assembly.load(settings, stack, trainable=True, start=folder.initial_weights, layout=layout)
@@ -189,7 +189,7 @@ def _open_logger(settings: Settings, folder: RunFolder, stack: AsyncExitStack) -
 
 
 async def _train_until_stopped(
-    given_job: Job | None, backend: LocalBackend, folder: RunFolder, callback: Callback
+    given_job: Job | None, control: LocalControlPlane, folder: RunFolder, callback: Callback
 ) -> _TrainingResult:
     """Run `_train`, and cancel it if a stop request appears in the run's folder.
 
@@ -202,7 +202,7 @@ async def _train_until_stopped(
         nonlocal result, failure
         try:
             job = replace(given_job, settings=folder.settings()) if given_job else Job(folder.settings())
-            early_stop = await _train(job, backend, folder, callback)
+            early_stop = await _train(job, control, folder, callback)
             result = _TrainingResult(was_stopped=False, early_stop=early_stop)
         except Exception as error:  # raised below, or the task group would wrap it in an ExceptionGroup
             failure = error

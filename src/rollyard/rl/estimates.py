@@ -20,9 +20,9 @@ def values_by_reward(episodes: Iterable[EpisodeRecord]) -> dict[str, list[float]
     """The values of each reward function, without its failures and without dropped episodes."""
     values = defaultdict(list)
     for episode in episodes:
-        for name, grade in episode.grades.items():
-            if episode.reward is not None and not isinstance(grade.value, Missing):
-                values[name].append(grade.value)
+        for name, reward_value in episode.reward_values.items():
+            if episode.reward is not None and not isinstance(reward_value.value, Missing):
+                values[name].append(reward_value.value)
     return dict(values)
 
 

@@ -68,7 +68,9 @@ def task_result(first_id: str, group: Group) -> TaskResult:
         opening=digest(_opening(group)),
         rewards=group.rewards,
         by_function=values_by_reward(group),
-        weights={name: grade.weight for episode in group for name, grade in episode.grades.items()},
+        weights={
+            name: reward_value.weight for episode in group for name, reward_value in episode.reward_values.items()
+        },
         dropped=len(group) - len(group.rewards),
     )
 
@@ -161,4 +163,4 @@ def _opening(group: Group) -> str:
 
 def _row(group: Group) -> dict[str, Any] | None:
     """The fields of a group's task. An episode that failed in its reset does not know them."""
-    return next((episode.row for episode in group if episode.row is not None), None)
+    return next((episode.task_fields for episode in group if episode.task_fields is not None), None)

@@ -9,7 +9,7 @@ import pydantic_core
 from fastapi import APIRouter, Request, Response
 
 from rollyard.control import evaluations, leases, models, reports, results, runs, searches, tokens, venvs, versions
-from rollyard.control.operation import LocalBackend, Operation
+from rollyard.control.operation import LocalControlPlane, Operation
 
 OPERATIONS: list[Operation[..., Any]] = [
     value
@@ -47,7 +47,7 @@ def _add_route(router: APIRouter, operation: Operation[..., Any]) -> None:
         arguments.update(dict(body or {}))
         for parameter in bytes_parameters:
             arguments[parameter.name] = await request.body()
-        result = await LocalBackend(request.state.caller).call(operation, **arguments)
+        result = await LocalControlPlane(request.state.caller).call(operation, **arguments)
         if isinstance(result, bytes):
             return Response(result, media_type="application/octet-stream")
         jsonable = pydantic_core.to_jsonable_python(result, inf_nan_mode="null")

@@ -20,7 +20,9 @@ def as_demonstration(stored: Mapping[str, Any], *, with_examples: bool) -> dict[
     episode = restored(stored)
     if episode.rewrote_history:
         raise NotADemonstration("the agent rewrote or forked its history")
-    finished = (turn for turn in episode.turns if not (turn.cut or turn.usage.is_capped or _is_empty(turn.message)))
+    finished = (
+        turn for turn in episode.turns if not (turn.is_truncated or turn.usage.is_capped or _is_empty(turn.message))
+    )
     trained = {turn.position or 0 for turn in finished}
     if not trained:
         raise NotADemonstration("the model finished no reply")

@@ -1,4 +1,4 @@
-"""Finding the damaged and the stray files in a run's folder. This is quick: no large file is read through."""
+"""Finding the damaged and the stray files in a run's folder. Only a `thorough` check reads large files through."""
 
 import glob
 import os
@@ -9,12 +9,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from rollyard.config import Settings
 from rollyard.records import LIVE_STATES, Run
 from rollyard.store.episodes import evaluation_files, file_name, step_of
 from rollyard.store.files import Damaged, entries, is_partial
 from rollyard.store.integrity import MISSING
 from rollyard.store.runs import PROCESS_DIED, RECORD_DAMAGED, RunFolder
-from rollyard.store.verification import TO_LOAD, Part, damage_to, inspect_checkpoint
+from rollyard.store.verification import TO_LOAD, TO_RESUME, Part, damage_to, inspect_checkpoint
 
 Metrics = Sequence[Mapping[str, Any]]
 
@@ -57,6 +58,21 @@ def stray_files(folder: RunFolder) -> list[str]:
     strays += folder.episodes.strays()
     strays += sorted(set(folder.path.parent.glob(f"*{glob.escape(folder.id)}*")) - {folder.path})
     return [os.path.relpath(path, folder.path) for path in strays]
+
+
+def verify_resumable(folder: RunFolder, settings: Settings, step: int) -> None:
+    """Raise `Damaged` if any file is damaged that training reads when it goes on from `step`."""
+    if step:
+        folder.verify_checkpoint(step, TO_RESUME, thorough=True)
+    damage = [f"{name} {problem}" for name, problem in folder.input_damage(thorough=True).items()]
+    reads_start_weights = not step or settings.start_is_kl_reference or settings.teacher.is_starting_weights
+    damage += start_damage(folder, TO_LOAD if reads_start_weights else ["tokenizer"], thorough=True)
+    damage += teacher_damage(folder, thorough=True)
+    if damage:
+        raise Damaged(
+            f"run {folder.id} cannot be resumed: {'; '.join(damage)}. "
+            f"Restore that in {folder.path}, or train anew, with start_from"
+        )
 
 
 def start_damage(folder: RunFolder, parts: Collection[Part], *, thorough: bool) -> list[str]:

@@ -26,18 +26,27 @@ FORMAT_2_DEFAULTS = {
 }
 """The keys that format 2 added, with the values that they have for an older episode."""
 _UNSTORED_FIELDS = ("hidden_examples", "simulated_user_from", "snapshot")
-_PLAIN_FIELDS = (
-    *("env", "task", "seed", "outcome", "reward", "error", "retries", "seconds", "messages", "advantage", "fate"),
+_STORED_KEYS = {
+    "preamble_length": "preamble",
+    "reward_values": "grades",
+    "task_fields": "row",
+    "session_outcome": "ended_by",
+}
+"""The keys of the fields of `EpisodeRecord` that are stored under another name."""
+_FIELD_NAMES = {key: name for name, key in _STORED_KEYS.items()}
+_PLAIN_KEYS = (
+    *("env", "task", "seed", "outcome", "reward", "error", "retries", "seconds", "messages", "preamble"),
+    *("advantage", "fate"),
     *FORMAT_2_DEFAULTS,
 )
+"""The keys whose values need no conversion."""
 
 
 def stored(episode: EpisodeRecord) -> dict[str, Any]:
     """An episode in the form in which it is stored as JSON."""
-    stored_keys = {"preamble_length": "preamble"}
     fields = {name: value for name, value in vars(episode).items() if name not in _UNSTORED_FIELDS}
-    return {stored_keys.get(name, name): value for name, value in fields.items()} | {
-        "grades": {name: _stored_reward(reward) for name, reward in episode.grades.items()},
+    return {_STORED_KEYS.get(name, name): value for name, value in fields.items()} | {
+        "grades": {name: _stored_reward(reward) for name, reward in episode.reward_values.items()},
         "calls": [vars(call) for call in episode.calls],
         "turns": list(_stored_turns(episode.turns)),
     }
@@ -59,7 +68,7 @@ def _stored_turns(turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
     """
     previous: list[int] = []
     for turn in turns:
-        row: dict[str, Any] = {"sampled_tokens": turn.usage.sampled_tokens, "cut": turn.cut}
+        row: dict[str, Any] = {"sampled_tokens": turn.usage.sampled_tokens, "cut": turn.is_truncated}
         row["capped"] = turn.usage.is_capped
         row["position"] = turn.position
         row["reward"] = turn.reward
@@ -87,9 +96,8 @@ def restored(row: Mapping[str, Any]) -> EpisodeRecord:
         usage = Usage(sampled_tokens=turn["sampled_tokens"], is_capped=turn.get("capped", False))
         turns.append(Turn(messages[position], usage, turn["cut"], position=position, reward=turn.get("reward", 0)))
     return EpisodeRecord(
-        **{name: row[name] for name in _PLAIN_FIELDS},
-        preamble_length=row["preamble"],
-        grades={name: _restored_reward(reward) for name, reward in row["grades"].items()},
+        **{_FIELD_NAMES.get(key, key): row[key] for key in _PLAIN_KEYS},
+        reward_values={name: _restored_reward(reward) for name, reward in row["grades"].items()},
         calls=[Call(**call) for call in row["calls"]],
         turns=turns,
     )

@@ -7,12 +7,12 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from rollyard.errors import InputError, NotFound
 from rollyard.store import files
@@ -57,6 +57,11 @@ class Checkpoint:
     @property
     def kind(self) -> str:
         return self.path.split("/")[3]
+
+
+def is_tinker_record(record: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's JSON record is a `Checkpoint`, and not the progress of a run."""
+    return "base_model" in record
 
 
 def path_of(run: str, kind: Kind, name: str | None) -> str:

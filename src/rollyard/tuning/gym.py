@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollyard.base.textfiles import last_json_object
-from rollyard.client.backend import choose_backend, run_and_close
+from rollyard.client.control_plane import choose_control_plane, run_and_close
 from rollyard.errors import InputError
 from rollyard.store.searches import Trial
 from rollyard.tuning.commands import CommandTarget
@@ -36,17 +36,17 @@ class _SharedTrialRunner:
 
     def __init__(self, path: Path) -> None:
         self.plan = read_plan(path)
-        self._backend = choose_backend()
+        self._control = choose_control_plane()
         self._lock = threading.Lock()
         if "drop" in self.plan.file.rewards.model_dump().values():
             raise InputError(f'{path}: a gym must give every step a number, so [rewards] cannot be "drop"')
-        target = TrainingTarget(self.plan, self._backend) if self.plan.file.train else CommandTarget(self.plan)
+        target = TrainingTarget(self.plan, self._control) if self.plan.file.train else CommandTarget(self.plan)
         self._runner = TrialRunner(self.plan, target)
 
     def run(self, number: int, params: Any) -> Trial:
         label = f"gym-{secrets.token_hex(4)}"
         with self._lock:
-            trial, _ = run_and_close(self._backend, lambda: self._runner.run(number, params, label))
+            trial, _ = run_and_close(self._control, lambda: self._runner.run(number, params, label))
         return trial
 
 

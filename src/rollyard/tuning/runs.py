@@ -9,7 +9,7 @@ import anyio
 from rollyard.client import following, training
 from rollyard.config import load_settings
 from rollyard.control import runs
-from rollyard.control.operation import Backend
+from rollyard.control.operation import ControlPlane
 from rollyard.env.folder import MANIFEST
 from rollyard.errors import InputError, RollyardError
 from rollyard.jobs import planning
@@ -27,9 +27,9 @@ _POLL_SECONDS = 0.3
 class TrainingTarget:
     """Measures parameters with a training run in which they override the settings."""
 
-    def __init__(self, plan: Plan, backend: Backend) -> None:
+    def __init__(self, plan: Plan, control: ControlPlane) -> None:
         self._plan = plan
-        self._backend = backend
+        self._control = control
         # `train` names an environment's folder or a settings file.
         train_path = plan.folder / (plan.file.train or "")
         if train_path.is_dir():
@@ -66,15 +66,15 @@ class TrainingTarget:
                     if run.state == "running" and timeout:  # time in a server's queue does not count
                         timeout_scope.deadline = min(timeout_scope.deadline, anyio.current_time() + timeout)
                     await anyio.sleep(_POLL_SECONDS)
-                    run = await self._backend.call(runs.get_run, run.id)
+                    run = await self._control.call(runs.get_run, run.id)
                 if run.state == "stopped":
                     raise RollyardError(f"run {run.id} was stopped, so its trial is unfinished: tune again to go on")
                 return self._read_metrics(run)
         finally:
             with anyio.CancelScope(shield=True):
-                await self._backend.call(runs.stop_run, run.id)
+                await self._control.call(runs.stop_run, run.id)
         # Only a timeout gets this far.
-        await following.wait(self._backend, run.id)
+        await following.wait(self._control, run.id)
         return self._failure(f"timed out after {timeout:g} s", run.id)
 
     def settings(self, params: Params) -> dict[str, Any]:
@@ -94,15 +94,15 @@ class TrainingTarget:
 
     async def _start_or_resume(self, job: Job, name: str) -> Run:
         """The run with this name, which is resumed if it was interrupted, and started if it does not exist."""
-        page = await self._backend.call(runs.list_runs, name=name)
+        page = await self._control.call(runs.list_runs, name=name)
         for run in page.items:
             if run.name == name:
                 was_interrupted = run.state == "stopped" or run.reason == PROCESS_DIED
                 if was_interrupted:
-                    return await self._backend.call(runs.resume_run, run.id)
+                    return await self._control.call(runs.resume_run, run.id)
                 return run
         job = replace(job, settings=job.settings.model_copy(update={"name": name}))
-        return await training.train(self._backend, job, Callback(), detach=True)
+        return await training.train(self._control, job, Callback(), detach=True)
 
     def _read_metrics(self, run: Run) -> TrialMeasurement:
         """The metrics of a finished run's last evaluation, each averaged over the held-out environments."""

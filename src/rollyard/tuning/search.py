@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from rollyard.base.concurrency import gather
-from rollyard.control.operation import Backend
+from rollyard.control.operation import ControlPlane
 from rollyard.errors import InputError
 from rollyard.jobs.ray.connection import connected
 from rollyard.store.searches import Search, SearchFolder, Trial
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_TRIALS = 20
 
 
-async def search(plan: Plan, backend: Backend, show: Callable[[Trial], None], *, jobs: int, fresh: bool) -> Search:
+async def search(plan: Plan, control: ControlPlane, show: Callable[[Trial], None], *, jobs: int, fresh: bool) -> Search:
     """Run a search, with up to `jobs` trials at once, and call `show` with each finished trial.
 
     The last search of the same plan is resumed, unless it ended with no success or `fresh` is set.
@@ -31,7 +31,7 @@ async def search(plan: Plan, backend: Backend, show: Callable[[Trial], None], *,
     agent = make_agent(plan.file.agent, plan.space, plan.file.seed)
     budget = _trial_budget(plan, agent)
     async with AsyncExitStack() as stack:
-        target = await _open_target(plan, backend, stack, min(jobs, budget))
+        target = await _open_target(plan, control, stack, min(jobs, budget))
         runner = TrialRunner(plan, target)
         new_search = _new_search(plan, budget)
         folder = stack.enter_context(SearchFolder.resume_or_make(plan.digest(), new_search, fresh=fresh))
@@ -69,10 +69,10 @@ def _new_search(plan: Plan, budget: int) -> Search:
     )
 
 
-async def _open_target(plan: Plan, backend: Backend, stack: AsyncExitStack, jobs: int) -> TuningTarget:
+async def _open_target(plan: Plan, control: ControlPlane, stack: AsyncExitStack, jobs: int) -> TuningTarget:
     """What the plan tunes: a training run, a command on this machine, or a command on a Ray cluster."""
     if plan.file.train:
-        return TrainingTarget(plan, backend)
+        return TrainingTarget(plan, control)
     address = plan.file.cluster.address
     if not address:
         return CommandTarget(plan)

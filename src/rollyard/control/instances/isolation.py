@@ -17,14 +17,14 @@ from rollyard.control.instances.packages import SOURCE_MOUNT, VENV_MOUNT
 from rollyard.env.folder import Manifest
 from rollyard.env.sandbox import bubblewrap, container, system_python
 from rollyard.env.sandbox.bubblewrap import NOBODY
-from rollyard.env.sandbox.link import VARIABLES, CannotStart
+from rollyard.env.sandbox.link import ENVIRONMENT_VARIABLES, CannotStart
 from rollyard.errors import InputError
 
 FOLDER = "/environment"
 """Where the version's files are mounted inside the sandbox."""
 
 _MAX_PROCESSES = 4096
-_VARIABLES = VARIABLES | {"HOME": "/tmp", "ROLLYARD_HOME": "/tmp/rollyard", "PYTHONUNBUFFERED": "1"}
+_VARIABLES = ENVIRONMENT_VARIABLES | {"HOME": "/tmp", "ROLLYARD_HOME": "/tmp/rollyard", "PYTHONUNBUFFERED": "1"}
 # The first code that runs in the sandbox. Root is dropped here and not earlier, because `nobody` could not reach an
 # interpreter under /root. Python starts with -S, so no package's .pth file runs until root has been dropped.
 _BOOT_PROGRAM = f"""

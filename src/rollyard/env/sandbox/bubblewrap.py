@@ -15,7 +15,7 @@ from weakref import WeakSet
 from rollyard.base.venvs import Python
 from rollyard.env.sandbox import dependencies, system_python
 from rollyard.env.sandbox.link import (
-    VARIABLES,
+    ENVIRONMENT_VARIABLES,
     CannotStart,
     Link,
     SocketLink,
@@ -80,7 +80,7 @@ class _ForkServer:
                 stderr=self._stderr,
                 pass_fds=[*files.values(), program],
                 cwd="/",
-                env={"PATH": system_python.PATH, **VARIABLES},
+                env={"PATH": system_python.PATH, **ENVIRONMENT_VARIABLES},
                 start_new_session=True,
                 **user,
             )

@@ -16,7 +16,7 @@ from rollyard.base.venvs import Python
 from rollyard.env.sandbox import dependencies, images, system_python
 from rollyard.env.sandbox.bubblewrap import NOBODY
 from rollyard.env.sandbox.link import (
-    VARIABLES,
+    ENVIRONMENT_VARIABLES,
     CannotStart,
     Link,
     SocketLink,
@@ -113,7 +113,7 @@ def start_unsafe(spec: SandboxSpec) -> Link:
         raise CannotStart("a sandbox without isolation cannot have dependencies: it has this Python's packages")
     cleanups = ExitStack()
     folder = cleanups.enter_context(tempfile.TemporaryDirectory(prefix="rollyard-", ignore_cleanup_errors=True))
-    variables = {**VARIABLES, "HOME": folder, "PATH": os.environ.get("PATH", os.defpath)}
+    variables = {**ENVIRONMENT_VARIABLES, "HOME": folder, "PATH": os.environ.get("PATH", os.defpath)}
     setup = guest_setup(spec) | {"folder": folder}
     return spawn_guest([sys.executable, *GUEST_ARGUMENTS], setup, cleanups, env=variables)
 
@@ -153,7 +153,7 @@ def _read_only_container(engine: str, spec: SandboxSpec, cleanups: ExitStack) ->
     options += _memory_options(spec.memory + 2 * spec.disk)  # those two folders are held in memory
     # Root owns /work, and git refuses a repository in another user's folder.
     trust_work = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "/work"}
-    options += [f"--env={variable}={value}" for variable, value in (VARIABLES | trust_work).items()]
+    options += [f"--env={variable}={value}" for variable, value in (ENVIRONMENT_VARIABLES | trust_work).items()]
     venv = None
     if spec.dependencies:
         folder = dependencies.hold_venv(spec.dependencies, *require_python(engine, image), cleanups)

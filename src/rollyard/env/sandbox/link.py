@@ -16,7 +16,7 @@ DELEGATED_START_TIMEOUT_SECONDS = 3600
 """The wait for a sandbox that a broker or an instance's parent starts, which may pull an image or install packages."""
 MAX_MESSAGE_BYTES = 100 << 20
 """The max bytes of one message on a link."""
-VARIABLES = {"HOME": "/work", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+ENVIRONMENT_VARIABLES = {"HOME": "/work", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 """A sandbox's environment variables, besides its PATH. A thread for each core could exceed its process limit."""
 _HEADER_BYTES = 4
 _SOCKET_TIMEOUT_SECONDS = 60

@@ -9,7 +9,7 @@ from functools import partial
 from rollyard.base.home import ensure_home
 from rollyard.config import Settings
 from rollyard.control import versions
-from rollyard.control.operation import LocalBackend, threaded
+from rollyard.control.operation import LocalControlPlane, threaded
 from rollyard.engine.sampling.vllm import VllmSampler
 from rollyard.jobs import assembly
 from rollyard.jobs.loader import open_task_sets
@@ -123,11 +123,11 @@ async def open_worker(
     """A rollout worker's `ServiceFactory`: unpack and open the environments, and build a runner per sampler."""
     moves = await environments.unpack_folders(temp_folder(stack))
     await _install_versions(environments, stack)
-    backend = LocalBackend()
-    stack.push_async_callback(backend.aclose)
+    control = LocalControlPlane()
+    stack.push_async_callback(control.aclose)
     build_shared_tool = partial(tools.build_proxy, coordinator, name, moves)
     training, held_out = await open_task_sets(
-        relocate_settings(settings, moves), {}, backend, stack, holder=name, build_shared_tool=build_shared_tool
+        relocate_settings(settings, moves), {}, control, stack, holder=name, build_shared_tool=build_shared_tool
     )
 
     fetched_model = await fetch_model(settings.model, coordinator, stack, weights=False)

@@ -167,12 +167,12 @@ class AgentSession(LocalSession):
         self._tool_context.stack.push_async_callback(self._stop_agent)
 
         observation = await self._advance_agent()
-        request = observation.ask
+        request = observation.agent_request
         if not request:
             raise Unavailable("the agent ended, or ran out of time, before it had asked the model anything")
         preamble = _preamble_length(request.messages)
         return InitialObservation(
-            request.messages, request.tools, self._limits, preamble, request, row=task_observation.row
+            request.messages, request.tools, self._limits, preamble, request, task_fields=task_observation.task_fields
         )
 
     async def step(self, reply: Message, usage: Usage | None = None) -> Observation:
@@ -263,7 +263,7 @@ class AgentSession(LocalSession):
         if request and not self._agent_task.done():
             self._current = request
             new_messages = self._record_new_messages(request.policy_request)
-            return Observation(new_messages, ask=request.policy_request)
+            return Observation(new_messages, agent_request=request.policy_request)
         return Observation([], self._record_agent_result())
 
     async def _deliver_and_wait(self, reply: tuple[Message, Usage] | None) -> _AgentRequest | None:

@@ -172,8 +172,8 @@ class _ApiPolicySession:
         # Reaching the request's own `max_tokens` only caps the reply. Reaching any other limit cuts the episode short.
         reached_limit = completion.finish == "length"
         is_capped = reached_limit and tightest_limit is not None and tightest_limit == request.max_tokens
-        is_cut = (reached_limit and not is_capped) or prompt_tokens + sampled_tokens > max_context
-        return Turn(message, Usage(prompt_tokens, sampled_tokens, is_capped), cut=is_cut)
+        is_truncated = (reached_limit and not is_capped) or prompt_tokens + sampled_tokens > max_context
+        return Turn(message, Usage(prompt_tokens, sampled_tokens, is_capped), is_truncated=is_truncated)
 
 
 def _request_body(request: PolicyRequest) -> dict[str, Any]:

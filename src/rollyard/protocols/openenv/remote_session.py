@@ -57,12 +57,12 @@ class RemoteTaskSet:
     ) -> list[dict[str, RewardValue]]:
         request = frame("score_group", {"task": task, "seed": seed, "held_out": self.held_out, "episodes": episodes})
         try:
-            grades = parse_as(GroupGrades, await _ask_once(self.new_connection(), request)).grades
+            values = parse_as(GroupGrades, await _ask_once(self.new_connection(), request)).grades
         except FrameError as error:
             raise Unavailable(str(error)) from None
-        if len(grades) != len(episodes):
-            raise Unavailable(f"the environment scored {len(grades)} of a group's {len(episodes)} episodes")
-        return grades
+        if len(values) != len(episodes):
+            raise Unavailable(f"the environment scored {len(values)} of a group's {len(episodes)} episodes")
+        return values
 
 
 class RemoteSession:

@@ -96,8 +96,8 @@ class SessionHandler:
                 return await self._step(validate(Action, data, "step"))
             case "finish":
                 finish = validate(Finish, data, "finish")
-                cut = self._read_action(finish.cut) if finish.cut else None
-                return _observation_frame(*await self._end_episode([], finish.outcome, cut))
+                truncated_reply = self._read_action(finish.cut) if finish.cut else None
+                return _observation_frame(*await self._end_episode([], finish.outcome, truncated_reply))
             case "waiting":
                 return frame("waiting", WaitingRequests(await self._current_session().waiting_requests()))
             case "score_group":
@@ -137,8 +137,8 @@ class SessionHandler:
 
     async def _score_group(self, request: ScoreGroup) -> bytes:
         tasks = self._task_set(request.task, held_out=request.held_out)
-        grades = await tasks.score_group(request.task, request.seed, request.episodes)
-        return frame("group_grades", GroupGrades(grades))
+        values = await tasks.score_group(request.task, request.seed, request.episodes)
+        return frame("group_grades", GroupGrades(values))
 
     async def _reset(self, reset: Reset) -> bytes:
         tasks = self._task_set(reset.task, held_out=reset.held_out)
@@ -168,9 +168,9 @@ class SessionHandler:
             tools=initial.tools,
             limits=initial.limits,
             preamble=initial.preamble_length,
-            ask=initial.ask,
+            ask=initial.agent_request,
             simulated_user_from=initial.simulated_user_from,
-            row=initial.row if reset.with_row else None,
+            row=initial.task_fields if reset.with_row else None,
         )
         return _observation_frame(observation, reward)
 
@@ -189,23 +189,23 @@ class SessionHandler:
             return _observation_frame(*await self._end_episode(observation.messages, outcome))
         # This is the commonest frame, so it leaves out the fields that only a reset or an episode's end fills.
         fields: dict[str, Any] = {"messages": observation.messages, "outcome": None}
-        if observation.ask:
-            fields["ask"] = observation.ask
+        if observation.agent_request:
+            fields["ask"] = observation.agent_request
         return frame("observation", {"observation": fields, "reward": None, "done": False})
 
     async def _end_episode(
-        self, messages: list[Message], outcome: Outcome, cut: Message | None = None
+        self, messages: list[Message], outcome: Outcome, truncated_reply: Message | None = None
     ) -> tuple[WireObservation, float | None]:
         """Run the rewards and close the session. Returns the episode's last observation, and its reward."""
-        result = await self._current_session().finish(outcome, cut)
+        result = await self._current_session().finish(outcome, truncated_reply)
         await self.close()
-        final = final_reward(result.outcome, result.grades, self._reward_rules)
+        final = final_reward(result.outcome, result.reward_values, self._reward_rules)
         observation = WireObservation(
             messages,
             outcome=final.outcome,
             error=final.error,
             ended_by=result.outcome,
-            grades=result.grades,
+            grades=result.reward_values,
             calls=result.calls,
             snapshot=result.snapshot,
             reply=result.reply,

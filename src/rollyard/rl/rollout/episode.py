@@ -70,7 +70,7 @@ class _Transcript:
     preamble_length: int = 0
     simulated_user_from: int | None = None
     environment_seconds: float = 0
-    row: dict[str, Any] | None = None
+    task_fields: dict[str, Any] | None = None
     tools: list[ToolSchema] | None = None
     hidden_examples: Sequence[Message] = ()
     is_by_agent: bool = False
@@ -80,10 +80,10 @@ class _Transcript:
         self.messages = list(initial.messages)
         self.preamble_length = initial.preamble_length
         self.simulated_user_from = initial.simulated_user_from
-        self.row = initial.row
+        self.task_fields = initial.task_fields
         self.tools = initial.tools
         self.hidden_examples = initial.hidden_examples
-        self.is_by_agent = initial.ask is not None
+        self.is_by_agent = initial.agent_request is not None
 
     def add(self, request: PolicyRequest, turn: Turn) -> None:
         """Add the policy's reply to a request."""
@@ -157,8 +157,8 @@ class LocalRolloutRunner:
 
         scored = []
         for episode, group_values in zip(episodes, values, strict=True):
-            grades = episode.grades | group_values
-            final = final_reward("environment_failure" if failure else episode.outcome, grades, self.rules)
+            reward_values = episode.reward_values | group_values
+            final = final_reward("environment_failure" if failure else episode.outcome, reward_values, self.rules)
             scored.append(
                 replace(
                     episode,
@@ -166,7 +166,7 @@ class LocalRolloutRunner:
                     reward=final.reward,
                     error=failure or final.error,
                     seconds=episode.seconds + seconds,
-                    grades=grades,
+                    reward_values=reward_values,
                     snapshot=None,
                 )
             )
@@ -174,7 +174,7 @@ class LocalRolloutRunner:
 
     async def initial_observation(self, tasks: TaskSet, task: int) -> InitialObservation:
         initial = await initial_observation_of(tasks, task, self.system_prompt)
-        return initial if self.show_examples else without_examples(initial)
+        return as_shown(initial, show_examples=self.show_examples)
 
     async def _retry(self, attempt: Callable[[], Awaitable[T]], *, on: type[Exception]) -> T:
         """Call `attempt`, and again after each of `retry_delays` while it raises `on`."""
@@ -188,11 +188,10 @@ class LocalRolloutRunner:
         failure: Unavailable | None = None
         try:
             initial = await transcript.timed(session.reset(spec.task, spec.seed, self.system_prompt))
-            if not self.show_examples:
-                initial = without_examples(initial)
+            initial = as_shown(initial, show_examples=self.show_examples)
             async with ConcurrentReplies(session) as replies:
                 outcome = await self._take_turns(session, replies, initial, transcript, policy_session)
-            truncated_reply = next((turn.message for turn in transcript.turns if turn.cut), None)
+            truncated_reply = next((turn.message for turn in transcript.turns if turn.is_truncated), None)
             result = await transcript.timed(session.finish(outcome, truncated_reply))
         except Unavailable as error:
             result = EpisodeResult("environment_failure")
@@ -225,7 +224,7 @@ class LocalRolloutRunner:
         request = first_request(initial)
         # Only an agent can have several requests open. With `limits.sampled_tokens` they are answered one at a time,
         # since each needs to know the remaining budget.
-        is_concurrent = initial.ask is not None and tokens_left is None
+        is_concurrent = initial.agent_request is not None and tokens_left is None
 
         for turns_left in range(limits.turns, 0, -1):
             if tokens_left is not None and tokens_left <= 0:
@@ -240,7 +239,7 @@ class LocalRolloutRunner:
                 return "token_limit"
             transcript.add(request, turn)
             session.record_usage(turn.message, turn.usage)
-            if turn.cut:
+            if turn.is_truncated:
                 return "token_limit"
 
             # The environment acts on the reply.
@@ -249,14 +248,14 @@ class LocalRolloutRunner:
             if observation.outcome:
                 return observation.outcome
 
-            request = observation.ask or PolicyRequest(transcript.messages, initial.tools)
+            request = observation.agent_request or PolicyRequest(transcript.messages, initial.tools)
             if tokens_left is not None:
                 tokens_left -= turn.usage.sampled_tokens
         return "turn_limit"
 
     def _record(self, spec: GroupSpec[TaskSet], transcript: _Transcript, result: EpisodeResult) -> EpisodeRecord:
         """The finished episode, with the reward that the rules give its result."""
-        final = final_reward(result.outcome, result.grades, self.rules)
+        final = final_reward(result.outcome, result.reward_values, self.rules)
         turn_rewards = chain(result.turn_rewards, repeat(0))
         return EpisodeRecord(
             env=spec.tasks.name,
@@ -266,7 +265,7 @@ class LocalRolloutRunner:
             reward=final.reward,
             error=final.error,
             seconds=transcript.environment_seconds,
-            grades=result.grades,
+            reward_values=result.reward_values,
             calls=result.calls,
             messages=transcript.messages,
             preamble_length=transcript.preamble_length,
@@ -274,11 +273,11 @@ class LocalRolloutRunner:
             hidden_examples=transcript.hidden_examples,
             simulated_user_from=transcript.simulated_user_from,
             snapshot=result.snapshot,
-            row=transcript.row,
+            task_fields=transcript.task_fields,
             tools=transcript.tools,
             reply=result.reply,
             constraint=result.constraint,
-            ended_by=result.outcome,
+            session_outcome=result.outcome,
             changed_fields=result.changed_fields or None,
             by_agent=transcript.is_by_agent,
             rewrote_history=transcript.has_rewritten_history,
@@ -288,7 +287,7 @@ class LocalRolloutRunner:
 def first_request(initial: InitialObservation) -> PolicyRequest:
     """An episode's first request to the policy."""
     prompt = initial.messages[initial.preamble_length :]
-    return initial.ask or PolicyRequest(initial.messages, initial.tools, continues=ends_with_prefill(prompt))
+    return initial.agent_request or PolicyRequest(initial.messages, initial.tools, continues=ends_with_prefill(prompt))
 
 
 async def initial_observation_of(tasks: TaskSet, task: int, system_prompt: str | None) -> InitialObservation:
@@ -301,9 +300,12 @@ async def initial_observation_of(tasks: TaskSet, task: int, system_prompt: str |
             await session.close()
 
 
-def without_examples(initial: InitialObservation) -> InitialObservation:
-    """The observation with the environment's examples moved to `hidden_examples`. An agent's stays whole."""
-    if initial.ask:
+def as_shown(initial: InitialObservation, *, show_examples: bool) -> InitialObservation:
+    """The observation as the policy sees it.
+
+    Without `show_examples`, the few-shot examples move to `hidden_examples`. An agent's own prompt is never changed.
+    """
+    if show_examples or initial.agent_request:
         return initial
     preamble = initial.messages[: initial.preamble_length]
     system = [message for message in preamble[:1] if message["role"] == "system"]

@@ -66,7 +66,7 @@ def _first_difference(one: EpisodeRecord, other: EpisodeRecord) -> tuple[str, st
     span = slice(one.preamble_length, user_divergence(one, other))
     for message, other_message in zip(one.messages[span], other.messages[span], strict=False):
         if "assistant" in (message["role"], other_message["role"]):
-            if message != other_message or WORLD_REWARD not in one.grades:
+            if message != other_message or WORLD_REWARD not in one.reward_values:
                 return None
         elif message["content"] != other_message["content"]:
             return message["content"], other_message["content"]

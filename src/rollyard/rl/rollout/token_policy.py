@@ -70,7 +70,7 @@ class _TokenPolicySession:
         return Turn(
             conversation.read(sample.tokens),
             Usage(len(context), len(sample.tokens), is_capped),
-            cut=not (has_stopped or is_capped),
+            is_truncated=not (has_stopped or is_capped),
             tokens=TurnTokens(context, sample.tokens, sample.logprobs, sample.versions),
         )
 

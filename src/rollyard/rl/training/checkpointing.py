@@ -88,7 +88,7 @@ class Checkpointer:
         if step:
             await anyio.to_thread.run_sync(partial(folder.verify_checkpoint, step, TO_RESUME, thorough=True))
         folder.rewind(step)
-        start_is_kl_reference = self._settings.kl_reference == "start" and self._settings.kl_coefficient > 0
+        start_is_kl_reference = self._settings.start_is_kl_reference
         if folder.initial_weights.exists() and (start_is_kl_reference or not step):
             await self._learner.restore(folder.initial_weights, 0)
             if start_is_kl_reference:

@@ -64,7 +64,7 @@ class Streak:
             self._add_rewards(episode)
 
     def _add_rewards(self, episode: EpisodeRecord) -> None:
-        for name, reward in episode.grades.items():
+        for name, reward in episode.reward_values.items():
             if episode.reward is not None and not isinstance(reward.value, Missing):
                 total, count = self.reward_totals.get(name, (0.0, 0))
                 self.reward_totals[name] = (total + reward.value, count + 1)
@@ -197,7 +197,7 @@ def _counted_rewards(episode: EpisodeRecord) -> list[_CountedReward]:
     """The episode's rewards that have a value, and a weight above 0."""
     return [
         _CountedReward(name, reward.value, reward.max)
-        for name, reward in episode.grades.items()
+        for name, reward in episode.reward_values.items()
         if reward.weight > 0 and not isinstance(reward.value, Missing)
     ]
 
@@ -210,7 +210,7 @@ def _has_known_shortfall(episode: EpisodeRecord) -> bool:
     """Whether the episode has less than full reward, whatever the best of the rewards without a `max` may be."""
     rewards = _counted_rewards(episode)
     # The [rewards] settings can replace the earned reward with a fixed one, such as a constraint's penalty.
-    earned = final_reward("completed", episode.grades, RewardRules()).reward
+    earned = final_reward("completed", episode.reward_values, RewardRules()).reward
     if not rewards or episode.reward != earned:
         return True
     return any(maximum is not None and not is_at_maximum(value, maximum) for _, value, maximum in rewards)

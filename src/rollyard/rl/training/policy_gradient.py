@@ -41,9 +41,8 @@ def minibatches(
 
     A minibatch with no gradient is left out: Adam's momentum alone would move the weights.
     """
-    # An episode of a trained group counts in the loss's divisor even if its advantage is 0. It then needs no forward
-    # pass, unless a KL penalty or a custom loss can give it a gradient.
-    needs_every_episode = bool(settings.kl_coefficient or custom_loss)
+    # An episode whose advantage is 0 still counts in the loss's divisor, but usually needs no forward pass.
+    needs_every_episode = _has_gradient_at_zero_advantage(settings, custom_loss)
     result = []
     for episodes in _split(groups, settings.updates_per_batch):
         tokens = sum(len(turn.sampled) for episode in episodes for turn in turn_tokens_of(episode))
@@ -57,6 +56,11 @@ def minibatches(
             ]
             result.append(EpisodeMinibatch(Minibatch(examples, objective, tokens), with_gradient))
     return result
+
+
+def _has_gradient_at_zero_advantage(settings: Settings, custom_loss: LossFunction | None) -> bool:
+    """Whether the objective may have a term that does not depend on the advantage, as a KL penalty is."""
+    return bool(settings.kl_coefficient or custom_loss)
 
 
 def objective_for(

@@ -226,8 +226,9 @@ class ReinforcementLearning:
         gaps, drifts = _gaps_and_drifts(batch, updates, version)
         self._warn_of_gaps(gaps)
         metrics |= {"logprob_gap": max(gaps, default=None), "drift": fmean(drifts) if drifts else None}
+        # "perfect" counts the episodes with full reward. Unless "max_declared" is true, full reward is a guess.
         metrics["perfect"] = sum(self._early_stopping.is_perfect(episode) for episode in episodes)
-        metrics["max_declared"] = all_rewards_declare_max(episodes)  # a bool: if false, "perfect" rests on a guess
+        metrics["max_declared"] = all_rewards_declare_max(episodes)
         if self._settings.curriculum.enabled:
             metrics["curriculum_tasks"] = sum(map(len, self._curriculum.state.scores.values()))
         return metrics

@@ -9,7 +9,7 @@ import anyio
 
 from rollyard.chat.messages import assistant_message
 from rollyard.config import EnvRef, Settings
-from rollyard.control.operation import Caller, LocalBackend
+from rollyard.control.operation import Caller, LocalControlPlane
 from rollyard.errors import NotFound, RollyardError, TooMany
 from rollyard.records import EpisodeRecord, FunctionCall, PolicyRequest, Turn
 
@@ -90,7 +90,9 @@ class Play:
 
         job = Job(Settings(env=[EnvRef(id=self.env)], seed=self.seed))
         try:
-            self.episode = await evaluation.play(job, LocalBackend(caller), self, self.task, held_out=self.held_out)
+            self.episode = await evaluation.play(
+                job, LocalControlPlane(caller), self, self.task, held_out=self.held_out
+            )
         except RollyardError as error:
             self.failure = str(error)
         except Exception:

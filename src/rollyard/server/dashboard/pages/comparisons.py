@@ -49,7 +49,7 @@ async def compare_tasks(request: PageRequest) -> View:
     if not (chosen["a"] and chosen["b"]):
         return view("compare_tasks", chosen=chosen, comparison=None, problem=None)
     try:
-        comparison = await request.backend.call(reports.compare_evaluations, **chosen)
+        comparison = await request.control.call(reports.compare_evaluations, **chosen)
     except InputError as error:
         return view("compare_tasks", chosen=chosen, comparison=None, problem=str(error))
     shown = request.param("show", Literal["won", "lost"]) or ("lost" if comparison.lost else "won")
@@ -90,9 +90,9 @@ async def _label(request: PageRequest, reference: str) -> str:
 
 async def _settings(request: PageRequest, run: Run) -> dict[str, Any]:
     """A run's settings, with the text of its system prompt in place of the path of its own copy."""
-    settings = await request.backend.call(results.read_settings, run.id)
+    settings = await request.control.call(results.read_settings, run.id)
     settings.pop("system_prompt_file", None)
-    return settings | {"system prompt": await request.backend.call(results.read_system_prompt, run.id) or None}
+    return settings | {"system prompt": await request.control.call(results.read_system_prompt, run.id) or None}
 
 
 def _scores_by_env(runs: Sequence[Run]) -> dict[str, list[RunScore | None]]:
@@ -116,7 +116,7 @@ async def _paired(
         for run, score in zip(runs[1:], others, strict=True):
             if env and baseline and score:
                 try:
-                    comparison = await request.backend.call(reports.compare_evaluations, runs[0].id, run.id, env)
+                    comparison = await request.control.call(reports.compare_evaluations, runs[0].id, run.id, env)
                     found.append((run, env, comparison))
                 except InputError as error:
                     found.append((run, env, str(error)))

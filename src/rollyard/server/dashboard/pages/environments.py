@@ -9,17 +9,17 @@ _MAX_RECENT_RUNS = 10
 
 
 async def list_environments(request: PageRequest) -> View:
-    page = await request.backend.call(versions.list_environments, cursor=request.param("cursor"), limit=PAGE_SIZE)
-    lease_page = await request.backend.call(leases.list_leases, limit=_MAX_LEASES)
+    page = await request.control.call(versions.list_environments, cursor=request.param("cursor"), limit=PAGE_SIZE)
+    lease_page = await request.control.call(leases.list_leases, limit=_MAX_LEASES)
     return view("environments", environments=page.items, next_page_url=request.next_page_url(page), leases=lease_page)
 
 
 async def show_environment(request: PageRequest) -> View:
     project = request.param("project")
     name = request.param("name")
-    page = await request.backend.call(versions.list_versions, project, name, request.param("cursor", Number), PAGE_SIZE)
-    recent_runs = await request.backend.call(runs.list_runs, env=f"{project}/{name}", limit=_MAX_RECENT_RUNS)
-    evaluations = await request.backend.call(
+    page = await request.control.call(versions.list_versions, project, name, request.param("cursor", Number), PAGE_SIZE)
+    recent_runs = await request.control.call(runs.list_runs, env=f"{project}/{name}", limit=_MAX_RECENT_RUNS)
+    evaluations = await request.control.call(
         runs.list_runs, env=f"{project}/{name}", limit=_MAX_RECENT_RUNS, evaluations=True
     )
     return view(

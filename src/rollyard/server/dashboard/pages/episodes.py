@@ -34,7 +34,7 @@ async def list_episodes(request: PageRequest) -> View:
         evaluated_steps = [report.step for report in run.evals if report.episodes]
         is_held_out = kind == "held-out" or run.method == "sft"
         filters["step"] = evaluated_steps[-1] if is_held_out and evaluated_steps else run.step
-    page = await request.backend.call(
+    page = await request.control.call(
         results.list_episodes,
         run.id,
         **filters,

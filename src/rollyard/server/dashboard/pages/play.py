@@ -15,7 +15,7 @@ from rollyard.store.episode_format import stored
 async def start_play(request: PageRequest) -> str:
     project = request.param("project")
     request.caller.require(project, write=True)
-    version = await request.backend.call(
+    version = await request.control.call(
         versions.get_version, project, request.param("name"), request.param("version", Number)
     )
     task = request.param("task", Number) or 0

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.requests import Request
 
 from rollyard.control import run_index
-from rollyard.control.operation import Caller, LocalBackend, Number, Page, Text, paginate, threaded
+from rollyard.control.operation import Caller, LocalControlPlane, Number, Page, Text, paginate, threaded
 from rollyard.errors import InputError
 from rollyard.records import Run
 from rollyard.server.dashboard.plays import Plays
@@ -30,9 +30,9 @@ class PageRequest:
     plays: Plays
 
     @property
-    def backend(self) -> LocalBackend:
+    def control(self) -> LocalControlPlane:
         """Runs operations with the rights of the signed-in token."""
-        return LocalBackend(self.caller)
+        return LocalControlPlane(self.caller)
 
     def param(self, name: str, annotation: Any = Text) -> Any:
         """Read a parameter from the path, the form or the query, as the given type. A missing or empty one is None."""

@@ -41,7 +41,7 @@ async def _list(request: PageRequest, *, evaluations: bool) -> View:
     filters = {name: request.param(name) for name in ("search", "name", "env")}
     filters["state"] = request.param("state", State)
     cursor = request.param("cursor", Number)
-    page = await request.backend.call(
+    page = await request.control.call(
         runs.list_runs, **filters, cursor=cursor, limit=PAGE_SIZE, evaluations=evaluations
     )
     return view(
@@ -56,7 +56,7 @@ async def _list(request: PageRequest, *, evaluations: bool) -> View:
 
 async def show_run(request: PageRequest) -> View:
     run, folder = await request.find_run()
-    diagnoses = await request.backend.call(results.diagnose_run, run.id)
+    diagnoses = await request.control.call(results.diagnose_run, run.id)
     if run.method == "eval":
         return await run_view(request, "evaluation", run, diagnoses=diagnoses, **await _evaluation(request, run))
     steps = await threaded(folder.metrics)()
@@ -68,7 +68,7 @@ async def show_run(request: PageRequest) -> View:
         episode_count=sum(step.get("episodes", 0) for step in steps),
         seconds_by_phase=time_spent(steps),
         diagnoses=diagnoses,
-        comparisons=await reports.before_and_after(request.backend, run),
+        comparisons=await reports.before_and_after(request.control, run),
         not_evaluated=await why_not_evaluated(run, folder),
         charts=await threaded(curves.run_charts)(run, steps),
     )
@@ -81,7 +81,7 @@ async def _evaluation(request: PageRequest, run: Run) -> dict[str, object]:
     [evaluation] = reports.evaluations_of(run)
     task_results = await threaded(evaluation.results)()
     by = request.param("by")
-    report = await request.backend.call(reports.get_report, run.id, by=by) if by else evaluation.report
+    report = await request.control.call(reports.get_report, run.id, by=by) if by else evaluation.report
     rewards = [reward for result in task_results for reward in result.rewards]
     rows = [result.row for result in task_results[:_SAMPLED_ROWS] if result.row]
     return {"report": report, "bins": histogram(rewards), "fields": _categories(rows), "by": by}
@@ -99,10 +99,10 @@ def _categories(rows: Sequence[dict[str, Any]]) -> list[str]:
 
 async def show_settings(request: PageRequest) -> View:
     run, folder = await request.find_run()
-    checkpoints = await request.backend.call(results.list_checkpoints, run.id)
+    checkpoints = await request.control.call(results.list_checkpoints, run.id)
     try:
         settings = await _settings_text(run, folder)
-        prompt = await request.backend.call(results.read_system_prompt, run.id)
+        prompt = await request.control.call(results.read_system_prompt, run.id)
     except Damaged as error:
         settings = str(error)
         prompt = ""
@@ -128,13 +128,13 @@ async def show_log(request: PageRequest) -> View:
     run, folder = await request.find_run()
     search = request.param("search")
     start = request.param("start", Offset)
-    page = None if start is None else await request.backend.call(results.read_logs, run.id, start, search=search)
+    page = None if start is None else await request.control.call(results.read_logs, run.id, start, search=search)
     if not page or page.more:
         start = await _start_of_tail(folder, search)
-        page = await request.backend.call(results.read_logs, run.id, start, search=search)
+        page = await request.control.call(results.read_logs, run.id, start, search=search)
     lines = list(page.lines)
     while page.more:  # a search's matches may be far apart
-        page = await request.backend.call(results.read_logs, run.id, page.offset, search=search)
+        page = await request.control.call(results.read_logs, run.id, page.offset, search=search)
         lines += page.lines
     refresh_url = "?" + urlencode({"search": search or "", "start": start})
     return await run_view(request, "log", run, lines=lines, is_whole=not start, search=search, refresh_url=refresh_url)
@@ -146,10 +146,10 @@ def _start_of_tail(folder: RunFolder, search: str | None) -> int:
 
 
 async def stop_run(request: PageRequest) -> str:
-    run = await request.backend.call(runs.stop_run, request.param("run"))
+    run = await request.control.call(runs.stop_run, request.param("run"))
     return f"/runs/{run.id}"
 
 
 async def resume_run(request: PageRequest) -> str:
-    run = await request.backend.call(runs.resume_run, request.param("run"), request.param("max_steps", runs.Steps))
+    run = await request.control.call(runs.resume_run, request.param("run"), request.param("max_steps", runs.Steps))
     return f"/runs/{run.id}"

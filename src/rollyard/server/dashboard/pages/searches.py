@@ -10,15 +10,15 @@ from rollyard.store.searches import Search
 
 
 async def list_searches(request: PageRequest) -> View:
-    page = await request.backend.call(searches.list_searches, request.param("cursor"), PAGE_SIZE)
-    with_trials = [await request.backend.call(searches.get_search, search.id) for search in page.items]
+    page = await request.control.call(searches.list_searches, request.param("cursor"), PAGE_SIZE)
+    with_trials = [await request.control.call(searches.get_search, search.id) for search in page.items]
     return view(
         "searches", searches=[(each, _formats(each)) for each in with_trials], next_page_url=request.next_page_url(page)
     )
 
 
 async def show_search(request: PageRequest) -> View:
-    search = await request.backend.call(searches.get_search, request.param("id"))
+    search = await request.control.call(searches.get_search, request.param("id"))
     return view("search", search=search, formats=_formats(search), charts=search_charts(search) if search.best else [])
 
 

@@ -90,7 +90,7 @@ async def show_before_and_after(request: PageRequest) -> View:
         env=env,
         task=task,
         task_count=first_report.episodes // max(1, len(first_group)),
-        comparison=(await reports.before_and_after(request.backend, run)).get(env or ""),
+        comparison=(await reports.before_and_after(request.control, run)).get(env or ""),
         damaged=damaged,
     )
 
