@@ -131,9 +131,10 @@ VARIABLES = """\
 | `ROLLYARD_URL`, `ROLLYARD_TOKEN` | A [server](server.md) to work on, and its token |
 | `ROLLYARD_DATABASE_URL` | [PostgreSQL](server.md#the-database), in place of SQLite |
 | `ROLLYARD_SECRET_PROJECT__NAME` | A version's [secret](server.md#secrets) |
-| `ROLLYARD_API_KEY` | The key that [`serve`](agents.md#serving-a-policy) asks for |
+| `ROLLYARD_API_KEY` | The key that [`serve`](agents.md#serving-a-policy) and [`tinker`](tinker.md) ask for |
 | `ROLLYARD_SANDBOX`, `ROLLYARD_SANDBOX_IMAGE`, `ROLLYARD_SANDBOX_TOKEN` | Where [sandboxes](sandboxes.md) are made |
-| `HF_TOKEN`, `OPENAI_API_KEY`, `VLLM_API_KEY`, `WANDB_API_KEY` | Keys for gated models, `eval --base-url`, `sampling.url` and W&B |
+| `ROLLYARD_SANDBOX_ALLOW_ROOT` | At 1, lets a broker or a version make [a Harbor task's container](importing.md#a-tasks-isolation) |
+| `HF_TOKEN`, `OPENAI_API_KEY`, `VLLM_API_KEY`, `WANDB_API_KEY` | Keys for gated models, `eval --base-url`, vLLM servers and W&B |
 """
 
 if __name__ == "__main__":

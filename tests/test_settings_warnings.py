@@ -46,6 +46,8 @@ def test_an_empty_path_option_does_not_become_the_current_folder():
         ({"learning_rate": 1}, 0),
         ({"learning_rate": 1e4}, 1),
         ({"checkpoints": {"start_from": ""}}, 1),
+        ({"clip": [0.1, 0.1]}, 1),
+        ({"clip": [0.1, 0.1], "loss": "ppo"}, 0),
         ({"curriculum": {"explore": 0.5}}, 1),
         ({"curriculum": {"explore": 0.5, "enabled": True}}, 0),
         ({"wandb": {"project": ""}}, 1),

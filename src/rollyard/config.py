@@ -88,7 +88,7 @@ class Sampling(StrictModel):
     temperature: Annotated[float, Field(ge=0)] = 1.0
     """The sampling temperature. Training needs it above 0. In evaluation, 0 is greedy decoding."""
     max_tokens: Count | None = None
-    """The maximum number of tokens in one reply. Default: as many as the episode's limits leave."""
+    """The maximum number of tokens in one reply. A reply that is cut off there ends its episode, as a token_limit. Default: as many as the episode's limits leave."""
     template: dict[str, Any] = {}
     """Variables for the chat template, such as enable_thinking = false."""
     tool_format: ToolFormat = "auto"
@@ -132,7 +132,7 @@ class RewardRules(StrictModel):
     time_limit: LimitRule = "score"
     """The reward at the time limit: a number, "score" or "drop"."""
     constraint_failure: FailureRule = -1.0
-    """The reward when a reply breaks a constraint: a number or "drop"."""
+    """The reward when a reply breaks a constraint, or the model's own call hangs the world so that it cannot be scored: a number or "drop"."""
     metric_failure: FailureRule = "drop"
     """The reward when a reward function fails: a number or "drop"."""
     environment_failure: FailureRule = "drop"
@@ -342,7 +342,7 @@ class Settings(RolloutSettings):
     lora_targets: StringList = []
     """LoRA's target modules, by the ends of their names, such as q_proj. Default: the text model's linear layers and experts, but no router and not the LM head."""
     loss: str = "importance_sampling"
-    """The policy-gradient loss: importance_sampling, ppo (the clipped loss of PPO and GRPO), cispo, gspo, or your own, as file.py:function."""
+    """The policy-gradient loss: importance_sampling, ppo (the clipped loss of PPO and GRPO), cispo, gspo, or your own, as file.py:function. GRPO is ppo with advantage = "normalized"."""
     advantage: str = "centered"
     """The advantage estimator: centered (Dr. GRPO), normalized (GRPO), leave_one_out (RLOO), or your own, as file.py:function."""
     credit: Literal["episode", "turn"] = "episode"
@@ -352,7 +352,7 @@ class Settings(RolloutSettings):
     updates_per_batch: Count = 1
     """Split each batch of episodes into this many minibatches, and update the weights after each."""
     clip: tuple[Annotated[float, Field(ge=0, le=1)], Annotated[float, Field(ge=0)]] = (0.2, 0.28)
-    """The clip range (epsilon low, high): how far below and above 1 an importance ratio may go. Default for cispo: 1, 4; for gspo: 3e-4, 4e-4."""
+    """The clip range (epsilon low, high) of ppo, cispo and gspo: how far below and above 1 an importance ratio may go. The default loss does not clip. Default for cispo: 1, 4; for gspo: 3e-4, 4e-4."""
     kl_coefficient: Annotated[float, Field(ge=0)] = 0
     """The weight (beta) of the KL penalty, which keeps the policy near kl_reference."""
     kl_reference: Literal["base", "start"] = "base"
@@ -362,7 +362,7 @@ class Settings(RolloutSettings):
     refill: Annotated[int, Field(ge=0)] = 0
     """Dynamic sampling, as in DAPO: play up to this many extra groups per step, in place of groups without signal (all advantages 0)."""
     max_staleness: Annotated[int, Field(ge=0)] = 0
-    """Asynchronous RL: how many steps sampling may run ahead of training. Above 0, a step does not wait for its slowest episode."""
+    """Asynchronous RL: how many steps sampling may run ahead of training, and so how many policy versions old a trained token may be. Above 0, a step does not wait for its slowest episode."""
     patience: Annotated[int, Field(ge=0)] = 32
     """Early stopping: end the run after this many groups in a row without signal (all advantages 0). 0 turns this off."""
     micro_batch_tokens: Count | None = None
@@ -400,7 +400,10 @@ class Settings(RolloutSettings):
     def _check_function_name(cls, name: str, info: ValidationInfo) -> str:
         built_in = BUILT_IN_FUNCTIONS[info.field_name or ""]
         if name not in built_in and not re.fullmatch(rf"(.+\.py|{FROM_PYTHON}):\w+", name):
-            raise ValueError(f'"{name}" is not one of {", ".join(built_in)}, or a file.py:function')
+            problem = f'"{name}" is not one of {", ".join(built_in)}, or a file.py:function'
+            if name.lower() == "grpo":
+                problem += '. For GRPO, set loss = "ppo" and advantage = "normalized"'
+            raise ValueError(problem)
         return name
 
     @property
@@ -463,6 +466,11 @@ class Settings(RolloutSettings):
             raise InputError('credit = "turn" has its own baselines: advantage must be "centered" or "leave_one_out"')
         if self.credit != "turn" and self.discount != 1:
             raise InputError('discount needs credit = "turn": without it, every turn has the whole episode\'s reward')
+        if self.teacher.url and self.teacher.url.rstrip("/") == (self.sampling.url or "").rstrip("/"):
+            raise InputError(
+                "teacher.url must be another server than sampling.url: vLLM can crash if it is asked to score a prompt "
+                "while it serves adapters"
+            )
         if self.teacher.is_only_starting_weights and self.show_examples:
             raise InputError(
                 "the teacher would be the student itself: set teacher.model or teacher.url, or show_examples = false"
@@ -481,6 +489,8 @@ class Settings(RolloutSettings):
             warnings.append("checkpoints.start_from is empty, so the run starts from the model's own weights")
         if self.method == "rl" and self.sft.data:
             warnings.append('sft.data is not used: for that, set method = "sft"')
+        if self.method == "rl" and self.loss == "importance_sampling" and self.clip != Settings().clip:
+            warnings.append('clip does nothing with loss = "importance_sampling": for clipping, set loss = "ppo"')
         if not self.curriculum.enabled and self.curriculum.explore != Curriculum().explore:
             warnings.append("curriculum.explore does nothing without curriculum.enabled = true")
         wandb = self.wandb.model_dump().values()

@@ -77,7 +77,10 @@ Outcome: TypeAlias = Literal[
     "metric_failure",
     "environment_failure",
 ]
-"""How an episode ended. `metric_failure` means that a reward function failed."""
+"""How an episode ended. `metric_failure` means that a reward function failed.
+
+`constraint_failure` is the policy's penalty: for breaking a constraint, or for a tool call that hung the world.
+"""
 
 Fate: TypeAlias = Literal["trained", "no_signal", "dropped", "stale", "evaluated"]
 """What a run did with an episode.
@@ -344,7 +347,10 @@ class Session(Protocol):
         """
 
     async def waiting_requests(self) -> list[PolicyRequest]:
-        """The requests that an agent has made besides the one being answered. Later observations bring each."""
+        """The requests that an agent has made besides the one being answered.
+
+        The episode loop may start on their replies early. Each later arrives as an observation's `agent_request`.
+        """
 
     async def finish(self, outcome: Outcome, truncated_reply: Message | None = None) -> EpisodeResult:
         """Run the reward functions. A last reply that ran out of tokens is scored, but never acted on."""
@@ -353,8 +359,8 @@ class Session(Protocol):
         """Release the session's resources. This is always the last call, however the episode ended."""
 
 
-class TaskList(Protocol):
-    """The name and size of an environment's training or held-out tasks, which is enough to choose a task by index."""
+class TaskSetInfo(Protocol):
+    """The name and size of a `TaskSet`, which may be in another process. That is enough to choose a task by index."""
 
     @property
     def name(self) -> str:
@@ -365,8 +371,8 @@ class TaskList(Protocol):
         """The number of tasks, or None if they are generated without end."""
 
 
-class TaskSet(TaskList, Protocol):
-    """A `TaskList` whose tasks can be played from this process."""
+class TaskSet(TaskSetInfo, Protocol):
+    """An environment's training or held-out tasks, which can be played from this process."""
 
     def session(self) -> Session:
         """A new session, not yet reset."""

@@ -77,7 +77,7 @@ def test_a_call_with_tags_in_it_stays_in_the_next_context(name):
     conversation = Conversation(template)
     messages = [{"role": "user", "content": "Go."}]
     context = conversation.context(PolicyRequest(messages, tools(TEXT)))
-    call = FORMATS[template.call_format].write("f", {"text": "before</think>after"})
+    call = FORMATS[template.format_name].write("f", {"text": "before</think>after"})
     sampled = tokenizer.encode(call + template.end_of_turn, add_special_tokens=False)
     reply = conversation.read(sampled)
     messages += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "Done."}]

@@ -92,7 +92,7 @@ class Chat:
 )
 def test_the_parser_is_picked_from_the_template(template, call_format, uses_prompted_tools):
     chat = Chat(template)
-    assert chat.template.call_format == call_format
+    assert chat.template.format_name == call_format
     assert chat.template.uses_prompted_tools == uses_prompted_tools
     chat.turn("</think>", FORMATS[call_format].write("calc", {"text": "1+1"}), "<|im_end|>", answer="the-result")
     for part in ("Does sums.", "Be brief.", "1+1", "the-result"):
@@ -211,7 +211,7 @@ def test_text_cannot_become_a_special_token(template):
         chat.messages = [{"role": "system", "content": text}, {"role": "user", "content": text}]
         chat.turn("<think>a</think>", *text, "<|im_end|>", answer=text)  # the model spells it out, letter by letter
         tool_result = "" if text == "x" else f"{text}</tool_response>"
-        chat.turn(FORMATS[chat.template.call_format].write("calc", {}), "<|im_end|>", answer=tool_result)
+        chat.turn(FORMATS[chat.template.format_name].write("calc", {}), "<|im_end|>", answer=tool_result)
         assert chat.text().count(text) >= 5
         return [token for token in chat.context() if token in chat.tokenizer.added_tokens_decoder]
 

@@ -14,4 +14,4 @@ def test_a_mistral_model_has_its_chat_template_though_mistral_common_is_installe
     (tmp_path / "tekken.json").write_text("{}")
     monkeypatch.setattr("transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True)
     monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
-    assert Template(read_tokenizer_info(str(tmp_path)).tokenizer).call_format == "mistral"
+    assert Template(read_tokenizer_info(str(tmp_path)).tokenizer).format_name == "mistral"

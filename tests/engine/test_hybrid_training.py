@@ -61,7 +61,7 @@ async def test_no_pass_exceeds_the_budget_with_its_padding(architecture, name, p
     batch = BATCHES[name]
     shapes = passes(model)
     await LocalLearner(model, micro_batch_tokens=BUDGET).forward_backward(batch, Objective(loss="cross_entropy"))
-    sum(-example[0].weights[0] * example_logprobs(stock, example).sum() for example in batch).backward()
+    sum(-example[0].token_weights[0] * example_logprobs(stock, example).sum() for example in batch).backward()
     assert_close(pop_gradient(model.hf_model), pop_gradient(stock))
     assert max(shape.numel() for shape in shapes) <= BUDGET
 
@@ -87,7 +87,7 @@ async def test_a_loss_of_whole_examples_stays_within_the_budget(loss, formula, p
         logprobs = example_logprobs(stock, example)
         base_ratios = (example_logprobs(model.base, example).detach() - logprobs).exp()
         kl = (logprobs + 3.5).exp() * (base_ratios - 1 - base_ratios.log())
-        expected += formula(logprobs, -3.5, example[0].weights) / 3 + 0.1 * kl.sum()
+        expected += formula(logprobs, -3.5, example[0].token_weights) / 3 + 0.1 * kl.sum()
     expected.backward()
     assert_close(pop_gradient(model.hf_model), pop_gradient(stock))
     assert result.loss == pytest.approx(expected.item(), rel=1e-4)

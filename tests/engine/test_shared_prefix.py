@@ -32,7 +32,7 @@ def stock_logprobs(stock, batch):
 
 
 def stock_gradient(stock, batch):
-    weights = torch.tensor([sequence.weights for [sequence] in batch])
+    weights = torch.tensor([sequence.token_weights for [sequence] in batch])
     (-weights * stock_logprobs(stock, batch)).sum().backward()
     return pop_gradient(stock)
 
@@ -96,7 +96,10 @@ async def test_gspo_on_episodes_of_two_turns_is_the_same_as_in_one_pass():
     batch = []
     for [first] in group(range(3, 23)):
         second = replace(
-            first, context=[*first.context, *first.targets[:2], 30], targets=[5, 6], weights=first.weights[:2]
+            first,
+            context=[*first.context, *first.targets[:2], 30],
+            targets=[5, 6],
+            token_weights=first.token_weights[:2],
         )
         turns = [(turn, tiny.stock_logprobs(stock, turn.context, turn.targets) - 0.1) for turn in (first, second)]
         batch.append([replace(turn, sampled_logprobs=logprobs.tolist()) for turn, logprobs in turns])

@@ -114,7 +114,7 @@ def expected_gradient(make_group, settings):
             for sequence in (sequence for example in minibatch.examples for sequence in example):
                 history = tuple(sequence.context)
                 score = sequence.targets[0] - probability(LOGITS, history, 1)
-                gradient[history] += chance.probability * sequence.weights[0] * score
+                gradient[history] += chance.probability * sequence.token_weights[0] * score
     assert total_probability == pytest.approx(1)
     return gradient
 

@@ -124,6 +124,20 @@ def test_a_teacher_with_another_tokenizer_is_refused(folder, other_model, serve,
         train(folder, teacher=teacher)
 
 
+def test_a_teacher_with_too_short_a_context_stops_the_run(folder, other_model):
+    config = Path(other_model, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 16}))
+    with pytest.raises(RollyardError, match="its context holds 16"):
+        train(folder, max_steps=1, teacher={"model": other_model})
+
+
+def test_the_server_that_samples_is_refused_as_the_teacher(folder, tiny_model, serve):
+    url = serve(FakeVllm(tiny_model), allow_get=True)
+    with pytest.raises(InputError, match="another server"):
+        train(folder, sampling={"url": url}, teacher={"url": f"{url}/"})
+    assert not Client().runs()
+
+
 def test_a_teacher_that_is_no_run_is_named(folder):
     with pytest.raises(InputError, match="nobody"):
         train(folder, teacher={"model": "nobody@best"})

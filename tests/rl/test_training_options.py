@@ -113,7 +113,7 @@ def test_a_users_functions_come_from_a_file_or_from_python(folder):
 @pytest.mark.parametrize(
     ("key", "name", "message"),
     [
-        ("loss", "grpo", "is not one of"),
+        ("loss", "grpo", 'For GRPO, set loss = "ppo"'),
         ("loss", "absent.py:reinforce", "no file"),
         ("loss", "own.py:reinforc", "reinforce"),
         ("loss", "own.py:from_mean", "function of .logprobs, sampled_logprobs, advantages"),

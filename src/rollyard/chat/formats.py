@@ -1,7 +1,7 @@
 """The formats of tool calls, by their names in `sampling.tool_format`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from rollyard.chat.reasoning import (
 )
 from rollyard.records import FunctionCall
 
-NAME = "\0"
+NAME_PLACEHOLDER = "\0"
 """Stands for the tool's name in the text that begins a call."""
 
 
@@ -39,7 +39,7 @@ class CallFormat:
     write: Callable[[str, dict[str, Any]], str]
     """Takes a tool's name and arguments, and returns the text of the call."""
     call_prefill: str
-    """The text of a call up to its arguments, with `NAME` in it. It starts the reply if a request requires a call."""
+    """The text of a call up to its arguments, with `NAME_PLACEHOLDER` in it. It is prefilled to force a call."""
     tags: CallTags = COMMON_CALL_TAGS
     """The tags around a call."""
     reasoning_tags: ReasoningTags = THINK_TAGS
@@ -57,6 +57,8 @@ class CallFormat:
     """What a simple call ends with, such as "}", if it has no closing tag. Only `find_rendered_calls` uses it."""
     opening_of_each_call: str = ""
     """The tag that starts each call, if a template may leave out `tags.opening`, as DeepSeek-R1's does."""
+    stays_in_content: bool = False
+    """Whether this family's templates accept a reply whose calls are left in its content, as text."""
     is_bare_json: bool = False
     """Whether a call has no tags, so that a reply that starts with a brace may turn out to be one."""
 
@@ -117,22 +119,32 @@ _DEEPSEEK_TOKENS = (
 )
 
 FORMATS: dict[str, CallFormat] = {
-    "hermes": CallFormat(parsers.parse_hermes, writers.hermes, f'{CALL}{{"name": "{NAME}", "arguments":'),
+    "hermes": CallFormat(
+        parsers.parse_hermes,
+        writers.hermes,
+        f'{CALL}{{"name": "{NAME_PLACEHOLDER}", "arguments":',
+        stays_in_content=True,
+    ),
     "qwen3_xml": _in_tags(
-        COMMON_CALL_TAGS, parsers.read_qwen3_xml, write=writers.qwen3_xml, call_prefill=f"{CALL}\n<function={NAME}>\n"
+        COMMON_CALL_TAGS,
+        parsers.read_qwen3_xml,
+        write=writers.qwen3_xml,
+        call_prefill=f"{CALL}\n<function={NAME_PLACEHOLDER}>\n",
+        stays_in_content=True,
     ),
     "llama3_json": CallFormat(
         parsers.parse_llama3_json,
         writers.llama3_json,
-        f'{{"name": "{NAME}", "parameters":',
+        f'{{"name": "{NAME_PLACEHOLDER}", "parameters":',
         special_tokens=(PYTHON_TAG,),
+        stays_in_content=True,
         is_bare_json=True,
     ),
     "glm": _in_tags(
         CallTags(CALL, END_CALL, element("<arg_value>", "</arg_value>")),
         parsers.read_glm,
         write=writers.glm,
-        call_prefill=f"{CALL}{NAME}",
+        call_prefill=f"{CALL}{NAME_PLACEHOLDER}",
         special_tokens=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
         end_of_turn_tokens=("<|observation|>", "<|user|>"),
     ),
@@ -140,7 +152,7 @@ FORMATS: dict[str, CallFormat] = {
         CallTags("<|tool_call>", "<tool_call|>", _GEMMA_STRING),
         parsers.read_gemma4,
         write=writers.gemma4,
-        call_prefill=f"<|tool_call>call:{NAME}{{",
+        call_prefill=f"<|tool_call>call:{NAME_PLACEHOLDER}{{",
         special_tokens=("<|tool_call>", "<tool_call|>", GEMMA_QUOTE),
         reasoning_tags=GEMMA_TAGS,
         end_of_turn_tokens=("<|tool_response>", "<turn|>"),
@@ -149,7 +161,7 @@ FORMATS: dict[str, CallFormat] = {
         CallTags("[TOOL_CALLS]", "", rf"\[ARGS\]{literals()}"),
         parsers.read_mistral,
         write=writers.mistral,
-        call_prefill=f"[TOOL_CALLS]{NAME}[ARGS]",
+        call_prefill=f"[TOOL_CALLS]{NAME_PLACEHOLDER}[ARGS]",
         special_tokens=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
         reasoning_tags=MISTRAL_TAGS,
         call_suffix="}",
@@ -158,7 +170,7 @@ FORMATS: dict[str, CallFormat] = {
         _DEEPSEEK_TAGS,
         parsers.read_deepseek_v3,
         write=writers.deepseek_v3,
-        call_prefill=f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{NAME}\n```json\n",
+        call_prefill=f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{NAME_PLACEHOLDER}\n```json\n",
         special_tokens=_DEEPSEEK_TOKENS,
         opening_of_each_call="<｜tool▁call▁begin｜>",
     ),
@@ -166,35 +178,35 @@ FORMATS: dict[str, CallFormat] = {
         _DEEPSEEK_TAGS,
         parsers.read_deepseek_v3_1,
         write=writers.deepseek_v3_1,
-        call_prefill=f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>",
+        call_prefill=f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{NAME_PLACEHOLDER}<｜tool▁sep｜>",
         special_tokens=_DEEPSEEK_TOKENS,
     ),
     "deepseek_v4": _in_tags(
         CallTags("<｜DSML｜ calls>", "</｜DSML｜ calls>", element("<｜DSML｜ parameter ", "</｜DSML｜ parameter>")),
         parsers.read_deepseek_v4,
         write=writers.deepseek_v4,
-        call_prefill=f'\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="{NAME}">\n',
+        call_prefill=f'\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="{NAME_PLACEHOLDER}">\n',
         special_tokens=("｜DSML｜",),
     ),
     "lfm2": _in_tags(
         CallTags("<|tool_call_start|>", "<|tool_call_end|>", rf"(?<=<\|tool_call_start\|>)\[{_PYTHON_LITERALS}"),
         parsers.read_python_list,
         write=writers.lfm2,
-        call_prefill=f"<|tool_call_start|>[{NAME}(",
+        call_prefill=f"<|tool_call_start|>[{NAME_PLACEHOLDER}(",
         special_tokens=("<|tool_call_start|>", "<|tool_call_end|>"),
     ),
     "olmo3": _in_tags(
         CallTags("<function_calls>", "</function_calls>", rf"(?<=<function_calls>){_PYTHON_LITERALS}"),
         parsers.read_python_lines,
         write=writers.olmo3,
-        call_prefill=f"<function_calls>{NAME}(",
+        call_prefill=f"<function_calls>{NAME_PLACEHOLDER}(",
         special_tokens=("<function_calls>", "</function_calls>"),
     ),
     "harmony": _in_channels(
         HARMONY_CHANNELS,
         parsers.read_harmony,
         write=writers.harmony,
-        call_prefill=f" to=functions.{NAME}<|channel|>commentary json<|message|>",
+        call_prefill=f" to=functions.{NAME_PLACEHOLDER}<|channel|>commentary json<|message|>",
         end_of_turn_tokens=("<|call|>", "<|return|>"),
         call_suffix="}",
     ),
@@ -202,20 +214,21 @@ FORMATS: dict[str, CallFormat] = {
         MUSE_CHANNELS,
         parsers.read_muse,
         write=writers.muse,
-        call_prefill=f' to={NAME}<|message|><atem:function_calls>\n<atem:invoke name="{NAME}">\n',
+        call_prefill=(
+            f' to={NAME_PLACEHOLDER}<|message|><atem:function_calls>\n<atem:invoke name="{NAME_PLACEHOLDER}">\n'
+        ),
         call_suffix="</atem:function_calls>",
     ),
     "inkling": _in_channels(
         INKLING_CHANNELS,
         parsers.read_inkling,
         write=writers.inkling,
-        call_prefill=f'<|content_invoke_tool_json|>{{"name":"{NAME}","args":',
+        call_prefill=f'<|content_invoke_tool_json|>{{"name":"{NAME_PLACEHOLDER}","args":',
         call_suffix=INKLING_CHANNELS.message_end,
     ),
 }
 
 V1_FORMATS = ("hermes", "qwen3_xml", "llama3_json")
-"""The formats of Rollyard 0.1. A run that it stored must be prompted as it was trained, so this list never grows.
-
-The settings "auto_v1" and "written" detect only these. A sampled reply's calls in them are rendered as plain content.
-"""
+"""The formats of Rollyard 0.1."""
+DETECTED_BY: dict[str, Collection[str]] = {"auto": FORMATS, "auto_v1": V1_FORMATS, "written": V1_FORMATS}
+"""The formats that each of these `tool_format` settings may detect. Stored runs rely on the last two never growing."""

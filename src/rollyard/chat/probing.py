@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from rollyard.chat.encoding import MARK
-from rollyard.chat.formats import FORMATS, V1_FORMATS
+from rollyard.chat.formats import FORMATS
 from rollyard.chat.prompted_tools import TemplateMessage
 from rollyard.chat.reasoning import END_THINK, THINK_TAGS, Channels, ReasoningSyntax
 from rollyard.chat.renderer import Renderer
@@ -43,7 +43,7 @@ class Traits:
     renders_two_systems: bool
     renders_late_system: bool
     """Whether a system message may come after other messages."""
-    call_format: str | None
+    format_name: str | None
     """The name of its format of calls, or None if that is not known."""
     renders_schemas: bool
     renders_calls: bool
@@ -73,9 +73,9 @@ def probe(renderer: Renderer, added_tokens: Collection[str]) -> Traits:
     text_round = render(_USER, _REPLY, _RESULT, tools=_TOOLS)
     call_round = render(_USER, _CALL_REPLY, _RESULT, tools=_TOOLS, prompt=True)
     renders_results_after_text = "probe-result" in text_round
-    call_format = rendered_format
+    format_name = rendered_format
     if renders_results_after_text and "probe-value" not in call_round and not rendered_format:
-        call_format = _detect_format_from_vocabulary(added_tokens)
+        format_name = _detect_format_from_vocabulary(added_tokens)
 
     reasoning_key, with_reasoning = _render_reasoning(renderer)
     return Traits(
@@ -84,13 +84,13 @@ def probe(renderer: Renderer, added_tokens: Collection[str]) -> Traits:
         renders_system="probe-system" in with_system,
         renders_two_systems=_has_both_systems(render(_SYSTEM, _SECOND_SYSTEM, _USER)),
         renders_late_system=_has_both_systems(render(_SYSTEM, _USER, _REPLY, _SECOND_SYSTEM, _USER)),
-        call_format=call_format,
+        format_name=format_name,
         renders_schemas="probe-description" in text_round + call_round,
         renders_calls=rendered_format is not None and "probe-result" in call_round,
         renders_prose_with_calls=_renders_prose_with_calls(renderer, reasoning_key),
         renders_empty_content=_renders_empty_content(renderer, call_round),
         renders_results_after_text=renders_results_after_text,
-        reasoning=_reasoning_syntax(call_format, added_tokens, with_reasoning),
+        reasoning=_reasoning_syntax(format_name, added_tokens, with_reasoning),
         reasoning_key=reasoning_key,
         finished_turn=render(_USER, {"role": "assistant", "content": f"probe-reply{MARK}"}),
     )
@@ -116,13 +116,14 @@ def _rendered_call_format(renderer: Renderer) -> tuple[Renderer, str | None]:
 
 
 def _detect_by_parsing_reply(renderer: Renderer, with_call: str) -> str | None:
-    """The first of `V1_FORMATS` that can read the rendered reply. One of them has no tags by which to find a call."""
+    """Among the formats whose calls stay in a reply's content, the first that can read the whole rendered reply."""
     # The text around the mark is the template's framing of a reply. Without that, the call is what is left.
     with_text = renderer.attempt(_USER, {"role": "assistant", "content": MARK}, tools=_TOOLS)
     head, _, tail = with_text.partition(MARK)
     call_start = len(head) if with_call.startswith(head) else with_call.rfind(_USER["content"])
     call_text = with_call[call_start:].removesuffix(tail)
-    return next((name for name in V1_FORMATS if _reads_probe_call(name, call_text)), None)
+    names = [name for name, call_format in FORMATS.items() if call_format.stays_in_content]
+    return next((name for name in names if _reads_probe_call(name, call_text)), None)
 
 
 def _detect_by_finding_call(with_call: str) -> str | None:
@@ -131,7 +132,7 @@ def _detect_by_finding_call(with_call: str) -> str | None:
     if position < 0:
         return None
     for name, call_format in FORMATS.items():
-        span = None if name in V1_FORMATS else call_format.find_rendered_calls(with_call, position, position)
+        span = None if call_format.stays_in_content else call_format.find_rendered_calls(with_call, position, position)
         if span and _reads_probe_call(name, with_call[slice(*span)]):
             return name
     return None
@@ -161,8 +162,8 @@ def _render_reasoning(renderer: Renderer) -> tuple[str | None, str]:
     return None, ""
 
 
-def _reasoning_syntax(call_format: str | None, added_tokens: Collection[str], with_reasoning: str) -> ReasoningSyntax:
-    syntax = FORMATS[call_format].reasoning_syntax if call_format else THINK_TAGS
+def _reasoning_syntax(format_name: str | None, added_tokens: Collection[str], with_reasoning: str) -> ReasoningSyntax:
+    syntax = FORMATS[format_name].reasoning_syntax if format_name else THINK_TAGS
     is_used = isinstance(syntax, Channels) or syntax.closing in added_tokens or syntax.closing in with_reasoning
     if is_used and syntax != THINK_TAGS:
         return syntax

@@ -5,11 +5,12 @@ import inspect
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from typing import Any
 
 from rollyard.chat.call_tags import CALL
 from rollyard.chat.encoding import MARK, SLOT, Encoder
-from rollyard.chat.formats import FORMATS, NAME, V1_FORMATS
+from rollyard.chat.formats import DETECTED_BY, FORMATS, NAME_PLACEHOLDER
 from rollyard.chat.probing import probe
 from rollyard.chat.prompted_tools import TemplateMessage, with_prompted_results, with_prompted_schemas
 from rollyard.chat.reasoning import END_THINK, Channels, split_reasoning
@@ -29,6 +30,20 @@ class SampledReply(Message):
     """A reply whose content holds its calls as written. A malformed call has no name and arguments to render."""
 
     calls_in_content: list[ToolCall]
+
+
+class _CallRendering(Enum):
+    """How a reply's tool calls reach the chat template. A reply that the model sampled must keep its exact text."""
+
+    AS_GIVEN = auto()
+    """A sampled reply's calls stay in its content. Any other reply's are passed as `tool_calls`."""
+    PLACEHOLDERS = auto()
+    """The template shows a result only after `tool_calls`. So a sampled reply is rendered with placeholder calls, which
+    are then replaced by its text."""
+    CONTENT_ONLY = auto()
+    """The template ignores `tool_calls`, so every reply's calls are written into its content."""
+    PROMPTED = auto()
+    """The template is told nothing of tools: Rollyard writes schemas, calls and results into the messages' text."""
 
 
 class Template:
@@ -56,7 +71,7 @@ class Template:
         self._probe()
         source = str(self._variables.get("chat_template") or tokenizer.chat_template)
         self.encoder = self.encoder.with_control_tags(source + "".join(self.syntax.special_tokens))
-        if self.syntax.calls_are_messages and self.call_format != self._traits.call_format:
+        if self.syntax.calls_are_messages and self.format_name != self._traits.format_name:
             raise InputError(
                 f'sampling.tool_format "{tool_format}" needs a chat template that writes it, and that of '
                 f'{tokenizer.name_or_path} does not: use "auto"'
@@ -77,17 +92,20 @@ class Template:
     def describe_tool_format(self) -> str:
         """The format of calls that was chosen, and how much of the tools is prompted."""
         if self.uses_prompted_tools:
-            return f"{self.call_format}, with prompted tools"
-        return self.call_format if self._traits.renders_schemas else f"{self.call_format}, with prompted schemas"
+            return f"{self.format_name}, with prompted tools"
+        return self.format_name if self._traits.renders_schemas else f"{self.format_name}, with prompted schemas"
 
     def _probe(self) -> None:
         """Find what the template does with its variables, and choose the format of calls and the end tokens."""
         traits = probe(Renderer(self._tokenizer, self._variables), self.encoder.tags)
         self._traits = traits
-        self._choose_tool_format()
-        self.syntax = ReplySyntax(traits.reasoning, FORMATS[self.call_format])
+        chosen_format = self._named_or_detected_format()
+        self.format_name = chosen_format or "hermes"
+        """The name of the format of this model's tool calls."""
+        self._call_rendering = self._choose_call_rendering(chosen_format)
+        self.syntax = ReplySyntax(traits.reasoning, FORMATS[self.format_name])
 
-        end_of_turn_tokens = FORMATS[traits.call_format].end_of_turn_tokens if traits.call_format else ()
+        end_of_turn_tokens = FORMATS[traits.format_name].end_of_turn_tokens if traits.format_name else ()
         self.end_of_turn_tokens = end_of_turn_tokens if self.encoder.tags.issuperset(end_of_turn_tokens) else ()
         """The tags that end a turn with calls and a turn without. Empty if it does not matter which token ends one."""
         rendered_end, _ = self.end_of_reply(traits.finished_turn, traits.finished_turn.find(MARK) + 1)
@@ -98,36 +116,25 @@ class Template:
 
     def _named_or_detected_format(self) -> str | None:
         """The format that the `tool_format` setting names, or else the detected one if that setting allows it."""
-        detected = self._traits.call_format
+        detected = self._traits.format_name
         if self._tool_format in FORMATS:
             return self._tool_format
-        if self._tool_format == "auto":
-            return detected
-        return detected if detected in V1_FORMATS else None  # for "written" and "auto_v1"
+        return detected if detected and detected in DETECTED_BY[self._tool_format] else None
 
-    def _choose_tool_format(self) -> None:
-        """Choose the format of calls, and how a reply that the model sampled is given back to the template.
-
-        Such a reply must keep its exact text. The simple way is to leave its calls in its content. But many templates
-        show a tool's result only after a message with `tool_calls`. Those get placeholder calls, which `render` then
-        replaces with the sampled text.
-        """
+    def _choose_call_rendering(self, chosen_format: str | None) -> _CallRendering:
         traits = self._traits
-        chosen = self._named_or_detected_format()
-        self.call_format = chosen or "hermes"
-        """The name of the format of this model's tool calls."""
+        if self._tool_format == "written" or chosen_format is None:
+            return _CallRendering.PROMPTED
+        if FORMATS[chosen_format].stays_in_content or chosen_format != traits.format_name:
+            renders_tools = traits.renders_schemas and traits.renders_results_after_text
+            return _CallRendering.AS_GIVEN if renders_tools else _CallRendering.PROMPTED
+        if traits.renders_calls:
+            return _CallRendering.PLACEHOLDERS
+        return _CallRendering.CONTENT_ONLY if traits.renders_results_after_text else _CallRendering.PROMPTED
 
-        keeps_calls_in_content = self.call_format in V1_FORMATS or self.call_format != traits.call_format
-        if keeps_calls_in_content:
-            self._renders_placeholder_calls = False
-            self._drops_tool_calls = False
-            is_native = chosen is not None and traits.renders_schemas and traits.renders_results_after_text
-        else:
-            self._renders_placeholder_calls = traits.renders_calls
-            self._drops_tool_calls = not traits.renders_calls
-            is_native = traits.renders_calls or traits.renders_results_after_text
-        self.uses_prompted_tools = self._tool_format == "written" or not is_native
-        """Whether schemas, calls and results are written into the message text, and not passed to the template."""
+    @property
+    def uses_prompted_tools(self) -> bool:
+        return self._call_rendering is _CallRendering.PROMPTED
 
     def render(
         self,
@@ -189,8 +196,8 @@ class Template:
         if not self.uses_prompted_tools:  # Qwen's and Hermes' own templates put a newline after the tag
             beginning = beginning.replace(f"{CALL}{{", f"{CALL}\n{{")
         if not name:
-            return beginning.partition(NAME)[0]
-        return beginning.replace(NAME, self.encoder.escape_special_tokens(name))
+            return beginning.partition(NAME_PLACEHOLDER)[0]
+        return beginning.replace(NAME_PLACEHOLDER, self.encoder.escape_special_tokens(name))
 
     def end_of_reply(self, text: str, position: int) -> tuple[str, int]:
         """The tag that ends the turn whose text ends at `position`, and where it ends. With none, "" and `position`."""
@@ -231,15 +238,15 @@ class Template:
             calls = reply.pop("tool_calls")
             reply["content"] = self.syntax.write_body(reply["content"], [call["function"] for call in calls])
             reply["calls_in_content"] = calls
-        if not self._renders_placeholder_calls:
+        if self._call_rendering is not _CallRendering.PLACEHOLDERS:
             reply.pop("calls_in_content", None)
         return reply
 
     def _can_render_calls(self, reply: TemplateMessage) -> bool:
         """Whether the template can be left to write the `tool_calls` of a reply that was not sampled."""
-        if self._renders_placeholder_calls:
+        if self._call_rendering is _CallRendering.PLACEHOLDERS:
             return self._traits.renders_prose_with_calls or not reply["content"]
-        return not (self._drops_tool_calls or self.uses_prompted_tools)
+        return self._call_rendering is _CallRendering.AS_GIVEN
 
     def _with_reasoning_placed(self, message: TemplateMessage) -> TemplateMessage:
         """The message with its reasoning under the key that the template reads, or else at the start of its content."""

@@ -9,7 +9,7 @@ from rollyard.errors import RollyardError, Unavailable
 from rollyard.jobs import assembly
 from rollyard.jobs.planning import system_prompt
 from rollyard.records import InitialObservation
-from rollyard.rl.rollout.episode import TaskListT
+from rollyard.rl.rollout.episode import TaskSetT
 from rollyard.sft.examples import ExampleMaker
 
 _TASKS_TO_INSPECT = 4
@@ -17,8 +17,8 @@ _TASKS_TO_INSPECT = 4
 
 async def example_maker(
     settings: Settings,
-    get_initial_observation: Callable[[TaskListT, int], Awaitable[InitialObservation]],
-    task_lists: Sequence[TaskListT],
+    get_initial_observation: Callable[[TaskSetT, int], Awaitable[InitialObservation]],
+    task_sets: Sequence[TaskSetT],
     start: Path | None = None,
 ) -> ExampleMaker:
     """Build the `ExampleMaker` for these settings and environments.
@@ -27,7 +27,7 @@ async def example_maker(
     `start` is the folder of the weights that the run starts from, whose own tokenizer is used.
     """
     observations = []
-    for tasks in task_lists:
+    for tasks in task_sets:
         size = tasks.size or _TASKS_TO_INSPECT
         stride = math.ceil(size / _TASKS_TO_INSPECT)  # spread out, since a file of tasks may be sorted by kind
         for task in range(0, size, stride):

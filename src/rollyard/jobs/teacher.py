@@ -28,22 +28,25 @@ async def open_teacher(
         return None
     own = await assembly.read_tokenizer_info(settings.model, start)
     is_starting_adapter = teacher.is_starting_weights and settings.lora_rank > 0
+    context_length = own.context_length
     score: Scorer | None
     if teacher.url:
+        context_length = None
         score = await _on_server(settings, teacher.url, own.tokenizer, stack)
     elif not is_starting_adapter:
         callback.phase("Loading the teacher")
         model = str(checkpoint or teacher.model or start or settings.model)
-        vocabulary = (await assembly.read_tokenizer_info(model)).tokenizer.get_vocab()
-        if not own.tokenizer.get_vocab().items() <= vocabulary.items():
+        other = await assembly.read_tokenizer_info(model)
+        if not own.tokenizer.get_vocab().items() <= other.tokenizer.get_vocab().items():
             raise _other_tokenizer(teacher.model or model, settings)
+        context_length = other.context_length
         score = await _in_this_process(settings, model, stack)
     elif start:  # loaded on `settings.model`, since the adapter may know its base model by another path
         callback.phase("Loading the teacher")
         score = await _in_this_process(settings, settings.model, stack, adapter=start)
     else:
         score = None  # the learner's own base model
-    return Teacher(score, assembly.template(own, settings))
+    return Teacher(score, assembly.template(own, settings), context_length)
 
 
 async def check_teacher_differs(settings: Settings, runner: RolloutRunner[Any], training: Sequence[Any]) -> None:

@@ -1,7 +1,7 @@
 """Running a training job: build its components from its settings, run the step loop, and record how it ended.
 
 `execute` is the entry point, and `_train` does the work. The step loop is `rl.training.loop.TrainingLoop`.
-All input is validated before torch is imported.
+The settings and the environments are checked before the model is loaded.
 """
 
 import logging

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 
 from rollyard.records import Group
-from rollyard.rl.rollout.episode import GroupSpec, TaskListT
+from rollyard.rl.rollout.episode import GroupSpec, TaskSetT
 from rollyard.rl.rollout.groups import derive_seed
 
 _MEMORY = 0.5
@@ -38,7 +38,7 @@ class Curriculum:
         """A copy of the current state."""
         return deepcopy(self._state)
 
-    def order(self, usual: Iterator[GroupSpec[TaskListT]], groups_started: int) -> Iterator[GroupSpec[TaskListT]]:
+    def order(self, usual: Iterator[GroupSpec[TaskSetT]], groups_started: int) -> Iterator[GroupSpec[TaskSetT]]:
         """The run's order of groups. Each new one is chosen when it is asked for, from what is known by then."""
         chosen = self._state.chosen
         for number, spec in enumerate(usual):
@@ -60,7 +60,7 @@ class Curriculum:
         for number in self._state.chosen.keys() - set(pending):
             del self._state.chosen[number]
 
-    def _choose(self, spec: GroupSpec[TaskListT]) -> int:
+    def _choose(self, spec: GroupSpec[TaskSetT]) -> int:
         under_way = {task for env, task in self._state.chosen.values() if env == spec.tasks.name}
         scores = self._state.scores.get(spec.tasks.name, {})
         tasks = sorted(task for task in scores.keys() - under_way if _exists(task, spec))
@@ -71,6 +71,6 @@ class Curriculum:
         return rng.choices(tasks, weights)[0] if rng.random() < share_of_known else spec.task
 
 
-def _exists(task: int, spec: GroupSpec[TaskListT]) -> bool:
+def _exists(task: int, spec: GroupSpec[TaskSetT]) -> bool:
     """Whether the group's environment has this task. It may have lost some since the run was stopped."""
     return spec.tasks.size is None or task < spec.tasks.size

@@ -4,26 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rollyard.config import Settings
-from rollyard.records import Group, Report, TaskList
+from rollyard.records import Group, Report, TaskSetInfo
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.estimates import interval, pass_all, pass_at
 from rollyard.rl.metrics import summarise
-from rollyard.rl.rollout.episode import GroupSpec, RolloutRunner, TaskListT
+from rollyard.rl.rollout.episode import GroupSpec, RolloutRunner, TaskSetT
 from rollyard.rl.rollout.groups import derive_seed, play_groups
 
 _DEFAULT_NUM_TASKS = 64
 """How many tasks to evaluate on if they are endless and `eval.num_tasks` is not set."""
 
 
-def task_count(tasks: TaskList, settings: Settings) -> int:
+def task_count(tasks: TaskSetInfo, settings: Settings) -> int:
     """How many tasks an evaluation plays."""
     limits = [limit for limit in (tasks.size, settings.eval.num_tasks) if limit]
     return min(limits, default=_DEFAULT_NUM_TASKS)
 
 
 async def play_tasks(
-    runner: RolloutRunner[TaskListT],
-    tasks: TaskListT,
+    runner: RolloutRunner[TaskSetT],
+    tasks: TaskSetT,
     settings: Settings,
     callback: Callback,
     *,

@@ -14,6 +14,7 @@ from rollyard.base.prefixes import common_prefix_length
 from rollyard.chat.conversation import Conversation
 from rollyard.chat.template import Template
 from rollyard.engine.learning.interface import Learner, TokenSequence, TrainingExample
+from rollyard.errors import RollyardError
 from rollyard.records import EpisodeRecord, Group, PolicyRequest
 
 Scorer = Callable[[Sequence[TrainingExample]], Awaitable[list[list[float]]]]
@@ -27,17 +28,30 @@ class Teacher:
     score: Scorer | None
     """None if the teacher is the base model, which the learner already holds under its adapter."""
     template: Template
+    context_length: int | None
+    """None if the model states none, or is on a server, which refuses a longer sequence itself."""
 
     async def teach(self, groups: Sequence[Group], learner: Learner) -> list[Group]:
         """The groups with the teacher's log-probabilities. Each scored episode is then trained on."""
         score = self.score or partial(learner.logprobs, without_adapter=True)
         taught = [episode for group in groups for episode in group if _is_taught(episode)]
-        logprobs = await score([self._training_example(episode) for episode in taught]) if taught else []
+        examples = [self._training_example(episode) for episode in taught]
+        self._check_lengths(examples)
+        logprobs = await score(examples) if examples else []
         by_episode = iter(logprobs)
         return [
             Group(_with_logprobs(episode, next(by_episode)) if _is_taught(episode) else episode for episode in group)
             for group in groups
         ]
+
+    def _check_lengths(self, examples: Sequence[TrainingExample]) -> None:
+        """Raise if a sequence exceeds the teacher's context, where most models give meaningless scores and no error."""
+        longest = max((len(each.context) + len(each.targets) for example in examples for each in example), default=0)
+        if self.context_length and longest > self.context_length:
+            raise RollyardError(
+                f"the teacher would have to read {longest:,} tokens, and its context holds {self.context_length:,}. "
+                "Lower limits.tokens, and leave room for any examples that only the teacher is shown"
+            )
 
     def _training_example(self, episode: EpisodeRecord) -> TrainingExample:
         replaced, replacement = self._differing_prefixes(episode)

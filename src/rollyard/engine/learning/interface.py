@@ -23,7 +23,7 @@ class TokenSequence:
 
     context: Sequence[int]
     targets: Sequence[int]
-    weights: Sequence[float] = ()
+    token_weights: Sequence[float] = ()
     """For each target: its weight in the cross-entropy, or its advantage in a policy-gradient loss."""
     sampled_logprobs: Sequence[float] = ()
     """For each target, if it was sampled: its log-probability at the time of sampling."""
@@ -89,11 +89,11 @@ class Learner(Protocol):
     """A model that is being trained, with its optimiser: in this process, or in several processes of a cluster."""
 
     async def logprobs(
-        self, batch: Sequence[TrainingExample], temperature: float = 1, *, without_adapter: bool = False
+        self, examples: Sequence[TrainingExample], temperature: float = 1, *, without_adapter: bool = False
     ) -> list[list[float]]:
         """For each example, the log-probabilities of its targets. Changes nothing."""
 
-    async def forward_backward(self, batch: Sequence[TrainingExample], objective: Objective) -> ForwardResult:
+    async def forward_backward(self, examples: Sequence[TrainingExample], objective: Objective) -> ForwardResult:
         """Add the objective's gradient to the accumulated gradient. A failure clears the accumulated gradient."""
 
     async def optim_step(self, adam: AdamParameters, version: int) -> float:

@@ -102,7 +102,7 @@ class LocalLearner:
         return torch.optim.AdamW(self._parameters, **kernel)
 
     async def logprobs(
-        self, batch: Sequence[TrainingExample], temperature: float = 1, *, without_adapter: bool = False
+        self, examples: Sequence[TrainingExample], temperature: float = 1, *, without_adapter: bool = False
     ) -> list[list[float]]:
         totals = _RankTotals()
 
@@ -111,14 +111,14 @@ class LocalLearner:
             with self._model.adapter.disable_adapter() if without_adapter else nullcontext():
                 totals.add_logprobs(entries, self._pack(entries, prefix).logprobs(self._model, temperature, prefix))
 
-        for part in await self._model.worker.run(partial(self._plan, batch, keep_examples_whole=False)):
+        for part in await self._model.worker.run(partial(self._plan, examples, keep_examples_whole=False)):
             prefix = SharedPrefix(part.prefix)
             for entries in part.micro_batches:
                 await self._run_pass(partial(forward, entries, prefix))
         all_totals = await self._model.worker.run(partial(self._process_group.gather, totals))
-        return _by_example(batch, all_totals)
+        return _by_example(examples, all_totals)
 
-    async def forward_backward(self, batch: Sequence[TrainingExample], objective: Objective) -> ForwardResult:
+    async def forward_backward(self, examples: Sequence[TrainingExample], objective: Objective) -> ForwardResult:
         worker = self._model.worker
         totals = _RankTotals()
         if not self._yield_to_sampler:
@@ -128,21 +128,25 @@ class LocalLearner:
             if (
                 needs_whole_examples(objective)
                 and self._model.needs_padding
-                and not all(map(fits_one_padded_row, batch))
+                and not all(map(fits_one_padded_row, examples))
             ):
                 # This model cannot use the token tree, and an example's padded rows may not fit one pass.
                 # So passes with no gradient first give the loss L, and each token's dL/dlogp.
                 # Backpropagating the sum of dL/dlogp * logp then gives the gradient of L.
-                logprobs = await self.logprobs(batch, objective.temperature)
-                linearize = partial(_linearize, objective, batch, logprobs, self._model.device)
-                loss_before_linearizing, batch = await worker.run(linearize)
+                logprobs = await self.logprobs(examples, objective.temperature)
+                linearize = partial(_linearize, objective, examples, logprobs, self._model.device)
+                loss_before_linearizing, examples = await worker.run(linearize)
                 objective = replace(objective, loss="cross_entropy")
-            plan = await worker.run(partial(self._plan, batch, keep_examples_whole=needs_whole_examples(objective)))
+            plan = await worker.run(partial(self._plan, examples, keep_examples_whole=needs_whole_examples(objective)))
             for part in plan:
                 prefix = SharedPrefix(part.prefix)
                 reference_prefix = SharedPrefix(part.prefix)
                 for entries in part.micro_batches:
-                    await self._run_pass(partial(self._backward, objective, totals, entries, prefix, reference_prefix))
+                    await self._run_pass(
+                        partial(
+                            self._forward_backward_micro_batch, objective, totals, entries, prefix, reference_prefix
+                        )
+                    )
                 await self._run_pass(prefix.backward)
                 totals.computed_tokens += len(part.prefix)
         except BaseException:
@@ -158,9 +162,9 @@ class LocalLearner:
         return ForwardResult(
             loss=loss,
             kl=kl,
-            logprobs=_by_example(batch, all_totals),
+            logprobs=_by_example(examples, all_totals),
             computed_tokens=sum(rank.computed_tokens for rank in all_totals),
-            flat_tokens=sum(len(PackedBatch(example).tokens) for example in batch),
+            flat_tokens=sum(len(PackedBatch(example).tokens) for example in examples),
         )
 
     async def optim_step(self, adam: AdamParameters, version: int) -> float:
@@ -191,11 +195,11 @@ class LocalLearner:
         await self._model.worker.run(partial(state.restore, self._model, optimizer, folder))
         self._model.version = version
 
-    def _plan(self, batch: Sequence[TrainingExample], *, keep_examples_whole: bool) -> list[PrefixedMicroBatches]:
+    def _plan(self, examples: Sequence[TrainingExample], *, keep_examples_whole: bool) -> list[PrefixedMicroBatches]:
         """This rank's micro-batches."""
         process_group = self._process_group
         planned = plan_micro_batches(
-            batch, self._model, process_group, self._micro_batch_tokens, keep_examples_whole=keep_examples_whole
+            examples, self._model, process_group, self._micro_batch_tokens, keep_examples_whole=keep_examples_whole
         )
         if process_group.is_sharded:
             passes = sum(len(part.micro_batches) for part in planned)
@@ -211,7 +215,7 @@ class LocalLearner:
         if self._yield_to_sampler:
             await self._yield_to_sampler((time.monotonic() - started) * _SAMPLER_TIME_FRACTION)
 
-    def _backward(
+    def _forward_backward_micro_batch(
         self,
         objective: Objective,
         totals: _RankTotals,
@@ -276,18 +280,18 @@ class LocalLearner:
             return packed.logprobs(self._model, temperature, prefix)
 
 
-def loss_at(objective: Objective, batch: Sequence[TrainingExample], logprobs: Sequence[list[float]]) -> float:
-    """The objective's loss, without its KL term, at log-probabilities that a learner has given for the batch."""
-    loss, _ = _total_loss_at(objective, batch, logprobs, torch.device("cpu"))
+def loss_at(objective: Objective, examples: Sequence[TrainingExample], logprobs: Sequence[list[float]]) -> float:
+    """The objective's loss, without its KL term, at log-probabilities that a learner has given for the examples."""
+    loss, _ = _total_loss_at(objective, examples, logprobs, torch.device("cpu"))
     return loss.item() / objective.divisor
 
 
 def _total_loss_at(
-    objective: Objective, batch: Sequence[TrainingExample], logprobs: Sequence[list[float]], device: torch.device
+    objective: Objective, examples: Sequence[TrainingExample], logprobs: Sequence[list[float]], device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """The summed loss at these log-probabilities, and the tensor of them in which it is differentiable."""
     values = torch.tensor([logprob for example in logprobs for logprob in example], device=device, requires_grad=True)
-    entries = [entry for entries in entries_by_example(batch) for entry in entries]
+    entries = [entry for entries in entries_by_example(examples) for entry in entries]
     return total_loss(objective, _loss_inputs(entries, values)), values
 
 
@@ -303,32 +307,32 @@ def _loss_inputs(entries: Sequence[Entry], logprobs: Tensor) -> LossInputs:
     return LossInputs(
         logprobs=_of_trained_targets(entries, logprobs),
         sampled_logprobs=float_tensor([logprob for entry in entries for logprob in entry.sequence.sampled_logprobs]),
-        weights=float_tensor([weight for entry in entries for weight in entry.sequence.weights]),
+        token_weights=float_tensor([weight for entry in entries for weight in entry.sequence.token_weights]),
         example_indexes=torch.tensor(examples, device=logprobs.device),
     )
 
 
 def _linearize(
-    objective: Objective, batch: Sequence[TrainingExample], logprobs: Sequence[list[float]], device: torch.device
+    objective: Objective, examples: Sequence[TrainingExample], logprobs: Sequence[list[float]], device: torch.device
 ) -> tuple[float, list[TrainingExample]]:
-    """The loss L at these log-probabilities, and the batch with -dL/dlogp as each token's cross-entropy weight."""
-    loss, values = _total_loss_at(objective, batch, logprobs, device)
+    """The loss L at these log-probabilities, and the examples with -dL/dlogp as each token's cross-entropy weight."""
+    loss, values = _total_loss_at(objective, examples, logprobs, device)
     [gradient] = torch.autograd.grad(loss, values)
     weights = iter((-gradient).tolist())
     weighted: list[TrainingExample] = [
         [
-            replace(sequence, weights=list(islice(weights, len(sequence.targets))), num_untrained=0)
+            replace(sequence, token_weights=list(islice(weights, len(sequence.targets))), num_untrained=0)
             for sequence in example
         ]
-        for example in batch
+        for example in examples
     ]
     return loss.item() / objective.divisor, weighted
 
 
-def _by_example(batch: Sequence[TrainingExample], all_totals: Sequence[_RankTotals]) -> list[list[float]]:
+def _by_example(examples: Sequence[TrainingExample], all_totals: Sequence[_RankTotals]) -> list[list[float]]:
     """Each example's log-probabilities, joined from the ranks and micro-batches that computed its sequences."""
     by_sequence = {key: logprobs for rank in all_totals for key, logprobs in rank.logprobs.items()}
     return [
         [logprob for entry in entries for logprob in by_sequence[entry.example, entry.index_in_example]]
-        for entries in entries_by_example(batch)
+        for entries in entries_by_example(examples)
     ]

@@ -22,7 +22,7 @@ class LossInputs(NamedTuple):
 
     logprobs: Tensor
     sampled_logprobs: Tensor
-    weights: Tensor
+    token_weights: Tensor
     example_indexes: Tensor
     """The index of the token's example."""
 
@@ -37,10 +37,10 @@ def total_loss(objective: Objective, inputs: LossInputs) -> Tensor:
     if callable(objective.loss):
         return _custom_loss(objective.loss, inputs)
     if objective.loss == "cross_entropy":
-        return -(inputs.weights * inputs.logprobs).sum()
+        return -(inputs.token_weights * inputs.logprobs).sum()
 
     log_ratios = inputs.logprobs - inputs.sampled_logprobs
-    advantages = inputs.weights
+    advantages = inputs.token_weights
     low = 1 - objective.clip[0]
     high = 1 + objective.clip[1]
     if objective.loss == "importance_sampling":
@@ -96,7 +96,7 @@ def _custom_loss(function: LossFunction, inputs: LossInputs) -> Tensor:
     """The sum of a user's loss. It is called once per example, so it cannot depend on how the batch was packed."""
     _, tokens_per_example = inputs.example_indexes.unique_consecutive(return_counts=True)
     sizes = tokens_per_example.tolist()
-    columns = (tensor.split(sizes) for tensor in (inputs.logprobs, inputs.sampled_logprobs, inputs.weights))
+    columns = (tensor.split(sizes) for tensor in (inputs.logprobs, inputs.sampled_logprobs, inputs.token_weights))
     sums = []
     for logprobs, sampled_logprobs, advantages in zip(*columns, strict=True):
         try:

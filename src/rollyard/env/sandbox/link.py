@@ -1,4 +1,4 @@
-"""What all back ends share: the link to a sandbox's guest, the handshake that opens it, and the guest's program."""
+"""The link to a sandbox's guest, the handshake that opens it, and the guest's program."""
 
 import json
 import socket

@@ -25,7 +25,7 @@ from rollyard.jobs.ray.coordinator import open_coordinator
 from rollyard.jobs.ray.rollouts import RayRolloutRunner
 from rollyard.jobs.ray.samplers import open_sampler_replica
 from rollyard.jobs.ray.trainers import RayLearner, open_trainer_rank
-from rollyard.jobs.ray.workers import WorkerTaskList, open_worker
+from rollyard.jobs.ray.workers import WorkerTaskSetInfo, open_worker
 from rollyard.rl.training.loop import Components
 from rollyard.rl.training.weight_sync import publisher, vllm_sender
 from rollyard.store.files import write_text
@@ -38,7 +38,7 @@ _FORWARDED_ENV_VARS = ("HF_TOKEN", "VLLM_API_KEY")
 
 async def cluster_components(
     settings: Settings, caller: Caller, folder: RunFolder, stack: AsyncExitStack
-) -> Components[WorkerTaskList]:
+) -> Components[WorkerTaskSetInfo]:
     """Start the coordinator, samplers, rollout workers and trainers, and wait until they are ready."""
     cluster = settings.cluster
     environments = await threaded(bundle_environments)(settings, caller)
@@ -101,7 +101,7 @@ async def cluster_components(
     publish = _weight_publisher(learner, runner, settings, folder, stack)
     write_text(folder.tokenizer, await workers[0].call("tokenizer_json"))
     log.info("Tool format: %s", await workers[0].call("tool_format"))
-    training, held_out = await workers[0].call("task_lists")
+    training, held_out = await workers[0].call("task_set_infos")
     return Components(training, held_out, runner, learner, publish, learner.start)
 
 

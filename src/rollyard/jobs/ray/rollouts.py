@@ -15,7 +15,7 @@ from rollyard.engine.sampling.vllm import VllmAdapter
 from rollyard.errors import RollyardError
 from rollyard.jobs.ray.actors import Actor, ActorDied
 from rollyard.jobs.ray.samplers import PublishedWeights
-from rollyard.jobs.ray.workers import WorkerTaskList
+from rollyard.jobs.ray.workers import WorkerTaskSetInfo
 from rollyard.records import EpisodeRecord, InitialObservation
 from rollyard.rl.rollout.episode import GroupSpec
 
@@ -42,14 +42,14 @@ class RayRolloutRunner:
     def __init__(self, workers: Sequence[Actor], samplers: Sequence[Actor]) -> None:
         self._workers = workers
         self._samplers = samplers
-        self._placements: dict[GroupSpec[WorkerTaskList], _GroupPlacement] = {}
-        self._unscored: dict[GroupSpec[WorkerTaskList], Actor] = {}
+        self._placements: dict[GroupSpec[WorkerTaskSetInfo], _GroupPlacement] = {}
+        self._unscored: dict[GroupSpec[WorkerTaskSetInfo], Actor] = {}
         """The worker that played each group that waits for its group rewards."""
         self._dead: dict[Actor, asyncio.Task[None]] = {}
         """Each dead actor, with the task that waits for Ray to restart it."""
         self._weights = PublishedWeights()
 
-    async def play(self, spec: GroupSpec[WorkerTaskList], seed: int) -> EpisodeRecord:
+    async def play(self, spec: GroupSpec[WorkerTaskSetInfo], seed: int) -> EpisodeRecord:
         """Play one episode. If its worker or sampler dies, play it again from the start, with the same seeds."""
         for _ in range(_MAX_DEATHS_PER_EPISODE):
             placement = await self._place_episode(spec)
@@ -74,7 +74,7 @@ class RayRolloutRunner:
         )
 
     async def score_group(
-        self, spec: GroupSpec[WorkerTaskList], episodes: Sequence[EpisodeRecord]
+        self, spec: GroupSpec[WorkerTaskSetInfo], episodes: Sequence[EpisodeRecord]
     ) -> list[EpisodeRecord]:
         """Add the group rewards on the worker that played the group, which has its task. If that dies, on another."""
         worker = self._unscored.pop(spec, self._workers[0])
@@ -93,7 +93,7 @@ class RayRolloutRunner:
             f"task {spec.task}. Look for a lack of memory, or a crash in the environment's code"
         )
 
-    async def initial_observation(self, tasks: WorkerTaskList, task: int) -> InitialObservation:
+    async def initial_observation(self, tasks: WorkerTaskSetInfo, task: int) -> InitialObservation:
         observation: InitialObservation = await self._workers[0].call("initial_observation", tasks, task)
         return observation
 
@@ -115,7 +115,7 @@ class RayRolloutRunner:
         for restart_task in self._dead.values():
             restart_task.cancel()
 
-    async def _place_episode(self, spec: GroupSpec[WorkerTaskList]) -> _GroupPlacement:
+    async def _place_episode(self, spec: GroupSpec[WorkerTaskSetInfo]) -> _GroupPlacement:
         """Count an episode into its group's placement. A group with no live one gets the least loaded actors."""
         while not self._can_play():
             await anyio.sleep(_RESTART_POLL_SECONDS)

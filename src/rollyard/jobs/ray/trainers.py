@@ -82,11 +82,11 @@ class TrainerRank:
             partial(assembly.local_learner, loaded, settings, process_group=process_group)
         )
 
-    async def logprobs(self, batch_ref: Any, temperature: float, without_adapter: bool) -> list[list[float]]:
-        return await self._learner.logprobs(await batch_ref, temperature, without_adapter=without_adapter)
+    async def logprobs(self, examples_ref: Any, temperature: float, without_adapter: bool) -> list[list[float]]:
+        return await self._learner.logprobs(await examples_ref, temperature, without_adapter=without_adapter)
 
-    async def forward_backward(self, batch_ref: Any, objective: Objective) -> ForwardResult:
-        return await self._learner.forward_backward(await batch_ref, objective)
+    async def forward_backward(self, examples_ref: Any, objective: Objective) -> ForwardResult:
+        return await self._learner.forward_backward(await examples_ref, objective)
 
     async def optim_step(self, adam: AdamParameters, version: int) -> float:
         return await self._learner.optim_step(adam, version)
@@ -144,12 +144,14 @@ class RayLearner:
             await self._call_all("join", rendezvous)
 
     async def logprobs(
-        self, batch: Sequence[TrainingExample], temperature: float = 1, *, without_adapter: bool = False
+        self, examples: Sequence[TrainingExample], temperature: float = 1, *, without_adapter: bool = False
     ) -> list[list[float]]:
-        return cast(list[list[float]], await self._collective("logprobs", ray.put(batch), temperature, without_adapter))
+        return cast(
+            list[list[float]], await self._collective("logprobs", ray.put(examples), temperature, without_adapter)
+        )
 
-    async def forward_backward(self, batch: Sequence[TrainingExample], objective: Objective) -> ForwardResult:
-        return cast(ForwardResult, await self._collective("forward_backward", ray.put(batch), objective))
+    async def forward_backward(self, examples: Sequence[TrainingExample], objective: Objective) -> ForwardResult:
+        return cast(ForwardResult, await self._collective("forward_backward", ray.put(examples), objective))
 
     async def optim_step(self, adam: AdamParameters, version: int) -> float:
         return cast(float, await self._collective("optim_step", adam, version))

@@ -29,8 +29,8 @@ from rollyard.rl.rollout.token_policy import TokenPolicy
 
 
 @dataclass(frozen=True)
-class WorkerTaskList:
-    """The driver's `TaskList` for a task set that every rollout worker has open."""
+class WorkerTaskSetInfo:
+    """The driver's `TaskSetInfo` for a task set that every rollout worker has open."""
 
     name: str
     size: int | None
@@ -69,12 +69,12 @@ class RolloutWorker:
     latest: _LatestWeights
     vllm: VllmSampler | None
 
-    async def task_lists(self) -> tuple[list[WorkerTaskList], list[WorkerTaskList]]:
+    async def task_set_infos(self) -> tuple[list[WorkerTaskSetInfo], list[WorkerTaskSetInfo]]:
         """Describe the training task sets and the held-out ones, for the driver."""
         task_sets = [*self.training, *self.held_out]
-        task_lists = [WorkerTaskList(tasks.name, tasks.size, position) for position, tasks in enumerate(task_sets)]
+        infos = [WorkerTaskSetInfo(tasks.name, tasks.size, position) for position, tasks in enumerate(task_sets)]
         num_training = len(self.training)
-        return task_lists[:num_training], task_lists[num_training:]
+        return infos[:num_training], infos[num_training:]
 
     async def tool_format(self) -> str:
         return self.policy.template.describe_tool_format()
@@ -90,24 +90,24 @@ class RolloutWorker:
                 self.vllm.adapter = weights.adapter
 
     async def play(
-        self, spec: GroupSpec[WorkerTaskList], seed: int, sampler_index: int, weights: PublishedWeights
+        self, spec: GroupSpec[WorkerTaskSetInfo], seed: int, sampler_index: int, weights: PublishedWeights
     ) -> EpisodeRecord:
         """Play one episode on the given sampler, with `weights` or newer ones."""
         await self.update_weights(weights)
         return await self.runners[sampler_index].play(self._local_spec(spec), seed)
 
     async def score_group(
-        self, spec: GroupSpec[WorkerTaskList], episodes: Sequence[EpisodeRecord]
+        self, spec: GroupSpec[WorkerTaskSetInfo], episodes: Sequence[EpisodeRecord]
     ) -> list[EpisodeRecord]:
         return await self.runners[0].score_group(self._local_spec(spec), episodes)
 
-    async def initial_observation(self, tasks: WorkerTaskList, task: int) -> InitialObservation:
+    async def initial_observation(self, tasks: WorkerTaskSetInfo, task: int) -> InitialObservation:
         return await self.runners[0].initial_observation(self._task_set(tasks), task)
 
-    def _local_spec(self, spec: GroupSpec[WorkerTaskList]) -> GroupSpec[TaskSet]:
+    def _local_spec(self, spec: GroupSpec[WorkerTaskSetInfo]) -> GroupSpec[TaskSet]:
         return GroupSpec(self._task_set(spec.tasks), spec.task, spec.seed)
 
-    def _task_set(self, tasks: WorkerTaskList) -> TaskSet:
+    def _task_set(self, tasks: WorkerTaskSetInfo) -> TaskSet:
         return [*self.training, *self.held_out][tasks.position]
 
 

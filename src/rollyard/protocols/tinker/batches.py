@@ -109,7 +109,7 @@ def _read_datum(datum: proto.Datum, loss: Loss, limits: TokenLimits) -> _Datum:
     sequence = TokenSequence(
         context=tokens,
         targets=targets.ravel()[order].tolist(),
-        weights=weights[is_trained].tolist(),
+        token_weights=weights[is_trained].tolist(),
         sampled_logprobs=sampled_logprobs[is_trained].tolist() if len(sampled_logprobs) else (),
         positions=(order // (targets.size // len(tokens))).tolist(),
         num_untrained=int((~is_trained).sum()),

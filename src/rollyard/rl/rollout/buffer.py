@@ -13,7 +13,7 @@ from typing import Any, Self
 import anyio
 
 from rollyard.records import MAX_CONCURRENT_EPISODES, EpisodeRecord, Group
-from rollyard.rl.rollout.episode import GroupSpec, RolloutRunner, TaskListT
+from rollyard.rl.rollout.episode import GroupSpec, RolloutRunner, TaskSetT
 from rollyard.rl.rollout.groups import play_groups
 from rollyard.rl.rollout.same_world import SameWorldCheck
 
@@ -44,8 +44,8 @@ class RolloutBuffer:
 
     def __init__(
         self,
-        runner: RolloutRunner[TaskListT],
-        order: Iterator[GroupSpec[TaskListT]],
+        runner: RolloutRunner[TaskSetT],
+        order: Iterator[GroupSpec[TaskSetT]],
         on_episode: Callable[[EpisodeRecord], None],
         *,
         group_size: int,

@@ -27,37 +27,37 @@ from rollyard.records import (
     PolicyRequest,
     PolicySession,
     Session,
-    TaskList,
     TaskSet,
+    TaskSetInfo,
     ToolSchema,
     Turn,
 )
 from rollyard.rl.rollout.concurrent_requests import ConcurrentReplies
 
 T = TypeVar("T")
-TaskListT = TypeVar("TaskListT", bound=TaskList)
+TaskSetT = TypeVar("TaskSetT", bound=TaskSetInfo)
 
 
 @dataclass(frozen=True)
-class GroupSpec(Generic[TaskListT]):
+class GroupSpec(Generic[TaskSetT]):
     """What the episodes of a group have in common: the task, and the environment's seed."""
 
-    tasks: TaskListT
+    tasks: TaskSetT
     task: int
     """An index into `tasks`."""
     seed: int
 
 
-class RolloutRunner(Protocol[TaskListT]):
+class RolloutRunner(Protocol[TaskSetT]):
     """Plays episodes, in this process (`LocalRolloutRunner`) or on a cluster's workers."""
 
-    async def play(self, spec: GroupSpec[TaskListT], seed: int) -> EpisodeRecord:
+    async def play(self, spec: GroupSpec[TaskSetT], seed: int) -> EpisodeRecord:
         """Play one episode of a group. `seed` is the policy's seed for sampling."""
 
-    async def score_group(self, spec: GroupSpec[TaskListT], episodes: Sequence[EpisodeRecord]) -> list[EpisodeRecord]:
+    async def score_group(self, spec: GroupSpec[TaskSetT], episodes: Sequence[EpisodeRecord]) -> list[EpisodeRecord]:
         """Add the group rewards to a group's episodes. `episodes` is not empty, and each has a `snapshot`."""
 
-    async def initial_observation(self, tasks: TaskListT, task: int) -> InitialObservation:
+    async def initial_observation(self, tasks: TaskSetT, task: int) -> InitialObservation:
         """The initial observation of a task, without playing an episode."""
 
 

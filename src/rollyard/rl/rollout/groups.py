@@ -9,7 +9,7 @@ import anyio
 
 from rollyard.base.concurrency import gather
 from rollyard.records import MAX_CONCURRENT_EPISODES, EpisodeRecord, Group
-from rollyard.rl.rollout.episode import GroupSpec, RolloutRunner, TaskListT
+from rollyard.rl.rollout.episode import GroupSpec, RolloutRunner, TaskSetT
 
 
 def derive_seed(*parts: object) -> int:
@@ -18,8 +18,8 @@ def derive_seed(*parts: object) -> int:
 
 
 async def play_groups(
-    runner: RolloutRunner[TaskListT],
-    specs: Sequence[GroupSpec[TaskListT]],
+    runner: RolloutRunner[TaskSetT],
+    specs: Sequence[GroupSpec[TaskSetT]],
     size: int,
     on_episode: Callable[[EpisodeRecord], None],
     slots: anyio.Semaphore | None = None,
@@ -32,14 +32,14 @@ async def play_groups(
     """
     semaphore = slots or anyio.Semaphore(MAX_CONCURRENT_EPISODES)
 
-    async def play_episode(spec: GroupSpec[TaskListT], index_in_group: int) -> EpisodeRecord:
+    async def play_episode(spec: GroupSpec[TaskSetT], index_in_group: int) -> EpisodeRecord:
         async with semaphore:
             record = await runner.play(spec, derive_seed(spec.seed, spec.task, index_in_group))
         if not record.awaits_group_rewards:
             on_episode(record)
         return record
 
-    async def play_group(spec: GroupSpec[TaskListT]) -> Group:
+    async def play_group(spec: GroupSpec[TaskSetT]) -> Group:
         played = await gather(partial(play_episode, spec, index) for index in range(size))
         group = await with_group_rewards(runner, spec, played)
         for before, after in zip(played, group, strict=True):
@@ -53,7 +53,7 @@ async def play_groups(
 
 
 async def with_group_rewards(
-    runner: RolloutRunner[TaskListT], spec: GroupSpec[TaskListT], episodes: Sequence[EpisodeRecord]
+    runner: RolloutRunner[TaskSetT], spec: GroupSpec[TaskSetT], episodes: Sequence[EpisodeRecord]
 ) -> Group:
     """The episodes as a group, with the environment's group rewards added, if it has any.
 
@@ -66,20 +66,20 @@ async def with_group_rewards(
     return Group(next(scored) if episode.awaits_group_rewards else episode for episode in episodes)
 
 
-def training_order(mix: Sequence[tuple[TaskListT, float]], seed: int) -> Iterator[GroupSpec[TaskListT]]:
+def training_order(mix: Sequence[tuple[TaskSetT, float]], seed: int) -> Iterator[GroupSpec[TaskSetT]]:
     """The endless sequence of groups that a run trains on.
 
     `mix` pairs each environment's tasks with a weight. Environments get groups in proportion to their weights.
     """
-    task_lists = [tasks for tasks, _ in mix]
+    task_sets = [tasks for tasks, _ in mix]
     weights = [weight for _, weight in mix]
-    task_orders = [_task_order(tasks.size, derive_seed(seed, env)) for env, tasks in enumerate(task_lists)]
+    task_orders = [_task_order(tasks.size, derive_seed(seed, env)) for env, tasks in enumerate(task_sets)]
     group_counts = [0] * len(mix)
     for number in count():
         # The next group goes to the environment that is furthest behind its share.
         env = min(range(len(mix)), key=lambda env: (group_counts[env] + 0.5) / weights[env])
         group_counts[env] += 1
-        yield GroupSpec(task_lists[env], next(task_orders[env]), derive_seed(seed, "train", number))
+        yield GroupSpec(task_sets[env], next(task_orders[env]), derive_seed(seed, "train", number))
 
 
 def _task_order(size: int | None, seed: int) -> Iterator[int]:

@@ -18,7 +18,7 @@ _MAX_FAILED_STEPS = 3
 
 
 class EarlyStop(NamedTuple):
-    """Why a run stopped early, or why it learned nothing by its last step."""
+    """Why a run has nothing to learn from. It ends the run early, or is reported after its last step."""
 
     reason: str
     is_fault: bool

@@ -20,7 +20,7 @@ from rollyard.records import Report
 from rollyard.rl.callbacks import Callback
 from rollyard.rl.evaluation import play_tasks, report_of
 from rollyard.rl.loggers.metric_logger import MetricLogger
-from rollyard.rl.rollout.episode import RolloutRunner, TaskListT
+from rollyard.rl.rollout.episode import RolloutRunner, TaskSetT
 from rollyard.rl.training.checkpointing import Checkpointer, Progress
 from rollyard.rl.training.early_stopping import EarlyStop
 from rollyard.rl.training.updates import Minibatch, Update, adam_parameters
@@ -32,14 +32,14 @@ async def _do_nothing() -> None:
 
 
 @dataclass
-class Components(Generic[TaskListT]):
+class Components(Generic[TaskSetT]):
     """The tasks, rollout runner and learner of a run, whether they are in this process or on a cluster."""
 
-    training_tasks: Sequence[TaskListT]
+    training_tasks: Sequence[TaskSetT]
     """The training tasks of each environment."""
-    held_out_tasks: Sequence[TaskListT]
+    held_out_tasks: Sequence[TaskSetT]
     """The evaluation tasks of each environment that is evaluated."""
-    runner: RolloutRunner[TaskListT]
+    runner: RolloutRunner[TaskSetT]
     learner: Learner
     publish: Callable[[], Awaitable[None]] = _do_nothing
     """Sends the learner's weights to samplers that have copies of their own."""

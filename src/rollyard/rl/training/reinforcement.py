@@ -52,7 +52,7 @@ class RolloutBatch:
     """Log-probability gaps between sampler and learner, from an extra forward pass. That pass is made only if the first
     minibatch has no token that the current weights sampled."""
     started_at: float
-    sampled_at: float
+    sampling_ended_at: float
 
     @property
     def minibatches(self) -> list[Minibatch]:
@@ -110,7 +110,7 @@ class ReinforcementLearning:
         """Collect groups with their advantages, make minibatches of them, and check the sampler's log-probabilities."""
         started_at = time.monotonic()
         groups, stale_groups = await self._collect_groups(step, version)
-        sampled_at = time.monotonic()
+        sampling_ended_at = time.monotonic()
 
         if self._teacher:
             groups = await self._teacher.teach(groups, self._components.learner)
@@ -118,7 +118,7 @@ class ReinforcementLearning:
 
         await self._check_vllm(minibatches, version)
         spot_check_gaps = await self._spot_check(groups, minibatches, version)
-        return RolloutBatch(groups, stale_groups, minibatches, spot_check_gaps, started_at, sampled_at)
+        return RolloutBatch(groups, stale_groups, minibatches, spot_check_gaps, started_at, sampling_ended_at)
 
     def record(
         self, batch: RolloutBatch, updates: Sequence[Update], before: Progress
@@ -220,8 +220,8 @@ class ReinforcementLearning:
             batch.groups,
             batch.stale_groups,
             update_metrics(updates),
-            sampling_seconds=batch.sampled_at - batch.started_at,
-            training_seconds=time.monotonic() - batch.sampled_at,
+            sampling_seconds=batch.sampling_ended_at - batch.started_at,
+            training_seconds=time.monotonic() - batch.sampling_ended_at,
         )
         gaps, drifts = _gaps_and_drifts(batch, updates, version)
         self._warn_of_gaps(gaps)

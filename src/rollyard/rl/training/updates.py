@@ -16,7 +16,7 @@ class Minibatch:
     examples: Sequence[TrainingExample]
     objective: Objective
     trained_tokens: int
-    """The metric of that name. It includes the tokens of episodes whose advantage is 0, which need no example."""
+    """The sampled tokens of its episodes, including those whose advantage is 0, which need no example."""
 
 
 @dataclass(frozen=True)
