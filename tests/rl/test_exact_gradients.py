@@ -172,7 +172,7 @@ def test_a_teacher_gives_the_gradient_of_the_reverse_kl_mixed_with_that_of_the_r
 
     def make_group(chance):
         group = compute_advantages(play_group(chance, 2), ADVANTAGE_FUNCTIONS["leave_one_out"], remove_constant=True)
-        [taught] = anyio.run(Teacher(score, template=None).teach, [group], None)
+        [taught] = anyio.run(Teacher(score, template=None, context_length=None).teach, [group], None)
         return taught
 
     expected = derivative(lambda logits: 2 * ((1 - weight) * expected_reward(logits) - weight * reverse_kl(logits)))

@@ -22,7 +22,7 @@ class CallTags:
     opening: str
     closing: str
     """Empty if a call reaches to the next opening tag."""
-    arguments: str
+    arguments_pattern: str
     """A regex for the text to skip when looking for a tag, so that a tag inside a call's argument does not count.
 
     It may include the delimiter before the arguments. `literals` and `element` build such patterns.
@@ -33,7 +33,7 @@ class CallTags:
 
         If the reply `is_unfinished` (truncated, or being streamed), an argument that is left open reaches to its end.
         """
-        for match in _tags_or_arguments(tags, self.arguments, is_unfinished).finditer(text, position):
+        for match in _tags_or_arguments(tags, self.arguments_pattern, is_unfinished).finditer(text, position):
             if match["tag"]:
                 return match.start()
         return len(text)

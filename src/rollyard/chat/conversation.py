@@ -103,14 +103,14 @@ class Conversation:
         fingerprints = [fingerprint(message) for message in messages]
         parent = self._find_parent(messages, fingerprints)
         history = [_as_sampled(message, parent.raw_replies.get(index)) for index, message in enumerate(messages)]
-        text = template.render(history, request.tools, marked=parent.raw_replies)
+        text = template.render(history, request.tools, mark_ends_of=parent.raw_replies.keys())
 
         # If `template_args` has changed since the last turn, the old ones show where the last reply's ids belong.
         parent_template = template
         parent_text = text
         if parent.sampled and parent.template_args != request.template_args:
             parent_template = self._own_template.with_variables(parent.template_args)
-            parent_text = parent_template.render(history, request.tools, marked=parent.raw_replies)
+            parent_text = parent_template.render(history, request.tools, mark_ends_of=parent.raw_replies.keys())
         prefixes = list(parent.prefixes)
         if newest := self._prefix_through_last_reply(parent_template, parent, parent_text):
             prefixes.append(newest)

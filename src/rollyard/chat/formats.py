@@ -35,7 +35,7 @@ class CallFormat:
     """
 
     parse: Parser
-    """Takes a whole reply, and returns its prose and its calls."""
+    """Takes a reply without its reasoning, and the tools. Returns the text around the calls, and the calls."""
     write: Callable[[str, dict[str, Any]], str]
     """Takes a tool's name and arguments, and returns the text of the call."""
     call_prefill: str
@@ -57,8 +57,11 @@ class CallFormat:
     """What a simple call ends with, such as "}", if it has no closing tag. Only `find_rendered_calls` uses it."""
     opening_of_each_call: str = ""
     """The tag that starts each call, if a template may leave out `tags.opening`, as DeepSeek-R1's does."""
-    stays_in_content: bool = False
-    """Whether this family's templates accept a reply whose calls are left in its content, as text."""
+    accepts_calls_as_text: bool = False
+    """Whether the family's templates need no `tool_calls` to show a result, so that a sampled reply is passed as text.
+
+    Such a format is also detected by parsing a whole rendered reply, and not by its tags. A new format seldom needs it.
+    """
     is_bare_json: bool = False
     """Whether a call has no tags, so that a reply that starts with a brace may turn out to be one."""
 
@@ -123,21 +126,21 @@ FORMATS: dict[str, CallFormat] = {
         parsers.parse_hermes,
         writers.hermes,
         f'{CALL}{{"name": "{NAME_PLACEHOLDER}", "arguments":',
-        stays_in_content=True,
+        accepts_calls_as_text=True,
     ),
     "qwen3_xml": _in_tags(
         COMMON_CALL_TAGS,
         parsers.read_qwen3_xml,
         write=writers.qwen3_xml,
         call_prefill=f"{CALL}\n<function={NAME_PLACEHOLDER}>\n",
-        stays_in_content=True,
+        accepts_calls_as_text=True,
     ),
     "llama3_json": CallFormat(
         parsers.parse_llama3_json,
         writers.llama3_json,
         f'{{"name": "{NAME_PLACEHOLDER}", "parameters":',
         special_tokens=(PYTHON_TAG,),
-        stays_in_content=True,
+        accepts_calls_as_text=True,
         is_bare_json=True,
     ),
     "glm": _in_tags(
@@ -231,4 +234,7 @@ FORMATS: dict[str, CallFormat] = {
 V1_FORMATS = ("hermes", "qwen3_xml", "llama3_json")
 """The formats of Rollyard 0.1."""
 DETECTED_BY: dict[str, Collection[str]] = {"auto": FORMATS, "auto_v1": V1_FORMATS, "written": V1_FORMATS}
-"""The formats that each of these `tool_format` settings may detect. Stored runs rely on the last two never growing."""
+"""The formats that each of these `tool_format` settings may detect. Stored runs rely on the last two never growing.
+
+With "written" the tools are prompted, but calls still have the detected format, or else that of Hermes.
+"""

@@ -116,13 +116,13 @@ def _rendered_call_format(renderer: Renderer) -> tuple[Renderer, str | None]:
 
 
 def _detect_by_parsing_reply(renderer: Renderer, with_call: str) -> str | None:
-    """Among the formats whose calls stay in a reply's content, the first that can read the whole rendered reply."""
+    """Among the formats that accept calls as text, the first that can read the whole rendered reply."""
     # The text around the mark is the template's framing of a reply. Without that, the call is what is left.
     with_text = renderer.attempt(_USER, {"role": "assistant", "content": MARK}, tools=_TOOLS)
     head, _, tail = with_text.partition(MARK)
     call_start = len(head) if with_call.startswith(head) else with_call.rfind(_USER["content"])
     call_text = with_call[call_start:].removesuffix(tail)
-    names = [name for name, call_format in FORMATS.items() if call_format.stays_in_content]
+    names = [name for name, call_format in FORMATS.items() if call_format.accepts_calls_as_text]
     return next((name for name in names if _reads_probe_call(name, call_text)), None)
 
 
@@ -132,7 +132,11 @@ def _detect_by_finding_call(with_call: str) -> str | None:
     if position < 0:
         return None
     for name, call_format in FORMATS.items():
-        span = None if call_format.stays_in_content else call_format.find_rendered_calls(with_call, position, position)
+        span = (
+            None
+            if call_format.accepts_calls_as_text
+            else call_format.find_rendered_calls(with_call, position, position)
+        )
         if span and _reads_probe_call(name, with_call[slice(*span)]):
             return name
     return None

@@ -125,7 +125,7 @@ class Template:
         traits = self._traits
         if self._tool_format == "written" or chosen_format is None:
             return _CallRendering.PROMPTED
-        if FORMATS[chosen_format].stays_in_content or chosen_format != traits.format_name:
+        if FORMATS[chosen_format].accepts_calls_as_text or chosen_format != traits.format_name:
             renders_tools = traits.renders_schemas and traits.renders_results_after_text
             return _CallRendering.AS_GIVEN if renders_tools else _CallRendering.PROMPTED
         if traits.renders_calls:
@@ -140,20 +140,21 @@ class Template:
         self,
         messages: Sequence[Message],
         tools: Sequence[ToolSchema],
-        marked: Collection[int] = (),
+        mark_ends_of: Collection[int] = (),
         *,
         prompt: bool = True,
     ) -> str:
         """Render a conversation to text.
 
-        The messages at the indices in `marked` end in a `MARK`. `prompt` adds the generation prompt for the next reply.
+        A `MARK`, a character that shows where a message's text ends, is put after each message whose index is in
+        `mark_ends_of`. `prompt` adds the generation prompt for the next reply.
         """
         if not self._traits.renders_task:
             raise Unavailable("the model's chat template leaves out the user's message, so the model would see no task")
         prepared = []
         bodies: dict[str, str] = {}
         for index, given in enumerate(messages):
-            message = self._to_template_message(given, is_marked=index in marked)
+            message = self._to_template_message(given, is_marked=index in mark_ends_of)
             if calls := message.pop("calls_in_content", None):
                 slot = f"{SLOT}{index}{SLOT}"
                 bodies[slot] = message["content"]

@@ -133,6 +133,6 @@ def local_learner(loaded: "LoadedModel", settings: Settings, **options: Any) -> 
         loaded.model,
         micro_batch_tokens=settings.micro_batch_tokens,
         needs_reference=settings.kl_coefficient > 0,
-        tokenizer=info._replace(stop=stop),
+        tokenizer_info=info._replace(stop=stop),
         **options,
     )

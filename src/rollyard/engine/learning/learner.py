@@ -35,6 +35,7 @@ from rollyard.engine.learning.packed_batch import PackedBatch
 from rollyard.engine.learning.process_group import ProcessGroup, clip_gradients
 from rollyard.engine.learning.shared_prefix import SharedPrefix
 from rollyard.engine.model.language_model import LanguageModel
+from rollyard.engine.model.loading import TokenizerInfo
 from rollyard.errors import RollyardError
 
 _SAMPLER_TIME_FRACTION = 0.5
@@ -68,7 +69,7 @@ class LocalLearner:
         *,
         micro_batch_tokens: int | None = None,
         needs_reference: bool = False,
-        tokenizer: Any = None,
+        tokenizer_info: TokenizerInfo | None = None,
         yield_to_sampler: Callable[[float], Awaitable[None]] | None = None,
         process_group: ProcessGroup | None = None,
     ) -> None:
@@ -76,12 +77,12 @@ class LocalLearner:
 
         Args:
             needs_reference: Whether objectives will have a KL term. With no adapter, that takes a copy of the model.
-            tokenizer: Saved with the weights.
+            tokenizer_info: Saved with the weights.
             yield_to_sampler: Lets a sampler that shares the model run between micro-batches. Without it nothing is
                 sampled during training, so the KV cache is freed to make room for the backward pass.
         """
         self._model = model
-        self._tokenizer = tokenizer
+        self._tokenizer_info = tokenizer_info
         self._yield_to_sampler = yield_to_sampler
         self._process_group = process_group or ProcessGroup()
         self._frozen_copy = model.frozen_copy() if needs_reference and not model.adapter else None
@@ -111,9 +112,9 @@ class LocalLearner:
             with self._model.adapter.disable_adapter() if without_adapter else nullcontext():
                 totals.add_logprobs(entries, self._pack(entries, prefix).logprobs(self._model, temperature, prefix))
 
-        for part in await self._model.worker.run(partial(self._plan, examples, keep_examples_whole=False)):
-            prefix = SharedPrefix(part.prefix)
-            for entries in part.micro_batches:
+        for prefixed in await self._model.worker.run(partial(self._plan, examples, keep_examples_whole=False)):
+            prefix = SharedPrefix(prefixed.prefix)
+            for entries in prefixed.micro_batches:
                 await self._run_pass(partial(forward, entries, prefix))
         all_totals = await self._model.worker.run(partial(self._process_group.gather, totals))
         return _by_example(examples, all_totals)
@@ -138,17 +139,17 @@ class LocalLearner:
                 loss_before_linearizing, examples = await worker.run(linearize)
                 objective = replace(objective, loss="cross_entropy")
             plan = await worker.run(partial(self._plan, examples, keep_examples_whole=needs_whole_examples(objective)))
-            for part in plan:
-                prefix = SharedPrefix(part.prefix)
-                reference_prefix = SharedPrefix(part.prefix)
-                for entries in part.micro_batches:
+            for prefixed in plan:
+                prefix = SharedPrefix(prefixed.prefix)
+                reference_prefix = SharedPrefix(prefixed.prefix)
+                for entries in prefixed.micro_batches:
                     await self._run_pass(
                         partial(
                             self._forward_backward_micro_batch, objective, totals, entries, prefix, reference_prefix
                         )
                     )
                 await self._run_pass(prefix.backward)
-                totals.computed_tokens += len(part.prefix)
+                totals.computed_tokens += len(prefixed.prefix)
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await worker.run(self._optimizer.zero_grad)
@@ -183,8 +184,8 @@ class LocalLearner:
 
     async def save(self, folder: Path) -> None:
         await self._model.worker.run(partial(state.save, self._model, self._optimizer, self._process_group, folder))
-        if self._tokenizer and self._process_group.rank == 0:
-            await self._model.worker.run(partial(self._tokenizer.save_pretrained, folder))
+        if self._tokenizer_info and self._process_group.rank == 0:
+            await self._model.worker.run(partial(self._tokenizer_info.save_pretrained, folder))
 
     async def export(self, folder: Path) -> int:
         await self._model.worker.run(partial(state.save, self._model, None, self._process_group, folder))
@@ -202,7 +203,7 @@ class LocalLearner:
             examples, self._model, process_group, self._micro_batch_tokens, keep_examples_whole=keep_examples_whole
         )
         if process_group.is_sharded:
-            passes = sum(len(part.micro_batches) for part in planned)
+            passes = sum(len(prefixed.micro_batches) for prefixed in planned)
             planned.append(
                 PrefixedMicroBatches((), [_DUMMY_MICRO_BATCH] * (max(process_group.gather(passes)) - passes))
             )

@@ -75,7 +75,7 @@ class RolloutBuffer:
 
         self._episode_slots = anyio.Semaphore(MAX_CONCURRENT_EPISODES * workers)
         self._background: set[asyncio.Task[None]] = set()
-        self._rollout_ended = anyio.Event()
+        self._group_ended = anyio.Event()
         self._failure: Exception | None = None
 
     async def take(
@@ -95,7 +95,7 @@ class RolloutBuffer:
         fresh: dict[int, Group] = {}
         stale: list[Group] = []
         while True:
-            self._rollout_ended = anyio.Event()
+            self._group_ended = anyio.Event()
             if self._failure:
                 raise self._failure
             stale += self._requeue_stale(version)
@@ -110,7 +110,7 @@ class RolloutBuffer:
                 self._fill_to(ahead, version)
                 return [fresh[number] for number in sorted(fresh)], stale
             self._fill_to(count + ahead - len(fresh), version)
-            await self._rollout_ended.wait()
+            await self._group_ended.wait()
 
     @property
     def pending(self) -> list[int]:
@@ -201,7 +201,7 @@ class RolloutBuffer:
                 self._same_world_check.observe(started.group)
         except Exception as error:
             self._failure = self._failure or error
-        self._rollout_ended.set()
+        self._group_ended.set()
 
 
 def _task_key(spec: GroupSpec[Any]) -> tuple[str, int]:

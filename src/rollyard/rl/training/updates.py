@@ -16,7 +16,7 @@ class Minibatch:
     examples: Sequence[TrainingExample]
     objective: Objective
     trained_tokens: int
-    """The sampled tokens of its episodes, including those whose advantage is 0, which need no example."""
+    """The sampled tokens of its episodes, even of those left out of `examples` because their advantage is 0."""
 
 
 @dataclass(frozen=True)
