@@ -197,7 +197,7 @@ class Sft(StrictModel):
     _not_blank = field_validator("data", mode="before")(not_blank)
 
 
-class Curriculum(StrictModel):
+class CurriculumSettings(StrictModel):
     """The [curriculum] table: choosing tasks by whether they have had signal."""
 
     enabled: bool = False
@@ -206,7 +206,7 @@ class Curriculum(StrictModel):
     """The least share of groups that take the next task in the usual order, whether or not that task has had signal."""
 
 
-class Teacher(StrictModel):
+class TeacherSettings(StrictModel):
     """The [teacher] table: on-policy distillation."""
 
     model: str | None = None
@@ -342,7 +342,7 @@ class Settings(RolloutSettings):
     lora_targets: StringList = []
     """LoRA's target modules, by the ends of their names, such as q_proj. Default: the text model's linear layers and experts, but no router and not the LM head."""
     loss: str = "importance_sampling"
-    """The policy-gradient loss: importance_sampling, ppo (the clipped loss of PPO and GRPO), cispo, gspo, or your own, as file.py:function. GRPO is ppo with advantage = "normalized"."""
+    """The policy-gradient loss: importance_sampling, ppo (the clipped loss of PPO and GRPO), cispo, gspo, or your own, as file.py:function. GRPO's clipping and advantage are ppo, with clip = [0.2, 0.2] and advantage = "normalized"."""
     advantage: str = "centered"
     """The advantage estimator: centered (Dr. GRPO), normalized (GRPO), leave_one_out (RLOO), or your own, as file.py:function."""
     credit: Literal["episode", "turn"] = "episode"
@@ -352,7 +352,7 @@ class Settings(RolloutSettings):
     updates_per_batch: Count = 1
     """Split each batch of episodes into this many minibatches, and update the weights after each."""
     clip: tuple[Annotated[float, Field(ge=0, le=1)], Annotated[float, Field(ge=0)]] = (0.2, 0.28)
-    """The clip range (epsilon low, high) of ppo, cispo and gspo: how far below and above 1 an importance ratio may go. The default loss does not clip. Default for cispo: 1, 4; for gspo: 3e-4, 4e-4."""
+    """The clip range (epsilon low, high) of ppo, cispo and gspo: how far below and above 1 an importance ratio may go. The default loss does not clip. Default for cispo: 1, 4 (ratios from 0 to 5); for gspo: 3e-4, 4e-4."""
     kl_coefficient: Annotated[float, Field(ge=0)] = 0
     """The weight (beta) of the KL penalty, which keeps the policy near kl_reference."""
     kl_reference: Literal["base", "start"] = "base"
@@ -371,9 +371,9 @@ class Settings(RolloutSettings):
     """AdamW, and the learning rate's schedule."""
     sft: Sft = Sft.model_construct()
     """Supervised fine-tuning (SFT): the demonstrations that method = "sft" learns from."""
-    curriculum: Curriculum = Curriculum.model_construct()
+    curriculum: CurriculumSettings = CurriculumSettings.model_construct()
     """Choosing tasks by whether they have had signal."""
-    teacher: Teacher = Teacher.model_construct()
+    teacher: TeacherSettings = TeacherSettings.model_construct()
     """On-policy distillation from a teacher, which scores the policy's own tokens."""
     eval: Evaluation = Evaluation.model_construct()
     """Evaluation on held-out tasks."""
@@ -402,7 +402,7 @@ class Settings(RolloutSettings):
         if name not in built_in and not re.fullmatch(rf"(.+\.py|{FROM_PYTHON}):\w+", name):
             problem = f'"{name}" is not one of {", ".join(built_in)}, or a file.py:function'
             if name.lower() == "grpo":
-                problem += '. For GRPO, set loss = "ppo" and advantage = "normalized"'
+                problem += '. For GRPO, set loss = "ppo", clip = [0.2, 0.2] and advantage = "normalized"'
             raise ValueError(problem)
         return name
 
@@ -491,7 +491,7 @@ class Settings(RolloutSettings):
             warnings.append('sft.data is not used: for that, set method = "sft"')
         if self.method == "rl" and self.loss == "importance_sampling" and self.clip != Settings().clip:
             warnings.append('clip does nothing with loss = "importance_sampling": for clipping, set loss = "ppo"')
-        if not self.curriculum.enabled and self.curriculum.explore != Curriculum().explore:
+        if not self.curriculum.enabled and self.curriculum.explore != CurriculumSettings().explore:
             warnings.append("curriculum.explore does nothing without curriculum.enabled = true")
         wandb = self.wandb.model_dump().values()
         if "" in wandb and not any(wandb):

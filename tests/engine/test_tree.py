@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.engine.tree import TokenTree, pack
+from rollyard.engine.tree import TokenTree, split_into_trees
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=12)
 
@@ -41,7 +41,7 @@ def test_pruning_keeps_the_given_paths_and_reuses_the_other_nodes(old, new):
 
 @given(sequences, st.integers(1, 20))
 def test_packing_uses_each_unit_once_and_exceeds_the_budget_only_for_a_single_path(rows, budget):
-    batches = list(pack([[row] for row in rows], budget))
+    batches = list(split_into_trees([[row] for row in rows], budget))
     assert sorted(index for batch, _ in batches for index in batch) == list(range(len(rows)))
     for batch, size in batches:
         batch_rows = [rows[index] for index in batch]
@@ -51,4 +51,4 @@ def test_packing_uses_each_unit_once_and_exceeds_the_budget_only_for_a_single_pa
 
 def test_packing_keeps_units_with_a_common_prefix_together():
     units = [[[first] * 10 + [last]] for last in (1, 2, 3) for first in (7, 8)]
-    assert list(pack(units, 15)) == [([0, 2, 4], 13), ([1, 3, 5], 13)]
+    assert list(split_into_trees(units, 15)) == [([0, 2, 4], 13), ([1, 3, 5], 13)]

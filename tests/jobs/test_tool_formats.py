@@ -11,7 +11,7 @@ from folders import write
 from rollyard import Client, train
 from rollyard.engine.sampling.sampler import LocalSampler
 from rollyard.jobs import prompting
-from rollyard.store.tinker_checkpoints import AdapterShape, Checkpoint, TinkerCheckpoints
+from rollyard.store.tinker_checkpoints import AdapterShape, TinkerCheckpoint, TinkerCheckpoints
 
 FIRST_RELEASE = Path(__file__).parents[1] / "data/format-1"
 ENV = '''
@@ -110,7 +110,9 @@ def test_weights_of_earlier_releases_are_served_with_the_formats_of_those(tmp_pa
 @pytest.mark.anyio
 async def test_weights_that_a_tinker_client_saved_are_not_taken_for_those_of_the_first_release(tmp_path, caplog):
     shape = AdapterShape(rank=2, train_attn=True, train_mlp=True, train_unembed=False)
-    checkpoint = Checkpoint(path="tinker://run/weights/first", base_model="tiny", shape=shape, created="2026-01-01")
+    checkpoint = TinkerCheckpoint(
+        path="tinker://run/weights/first", base_model="tiny", shape=shape, created="2026-01-01"
+    )
     checkpoints = TinkerCheckpoints(tmp_path)
     with checkpoints.staging(checkpoint):
         pass

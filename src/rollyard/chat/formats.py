@@ -54,13 +54,14 @@ class CallFormat:
     end_of_turn_tokens: tuple[str, ...] = ()
     """Two end tokens: one for a turn with calls, then one for a turn without. Empty if any end token will do."""
     call_suffix: str = ""
-    """What a simple call ends with, such as "}", if it has no closing tag. Only `find_rendered_calls` uses it."""
+    """The text at which `find_rendered_calls` ends a call, such as "}". Needed with `channels`, or no closing tag."""
     opening_of_each_call: str = ""
     """The tag that starts each call, if a template may leave out `tags.opening`, as DeepSeek-R1's does."""
     accepts_calls_as_text: bool = False
-    """Whether the family's templates need no `tool_calls` to show a result, so that a sampled reply is passed as text.
+    """Leave this False in a new format.
 
-    Such a format is also detected by parsing a whole rendered reply, and not by its tags. A new format seldom needs it.
+    It keeps the three `V1_FORMATS` as stored runs were trained with them: a sampled reply goes to the template as
+    plain content, with no placeholder calls. They are detected by parsing a whole reply, since one has no tags.
     """
     is_bare_json: bool = False
     """Whether a call has no tags, so that a reply that starts with a brace may turn out to be one."""

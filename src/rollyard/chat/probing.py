@@ -150,7 +150,7 @@ def _reads_probe_call(name: str, text: str) -> bool:
 
 def _detect_format_from_vocabulary(added_tokens: Collection[str]) -> str | None:
     """The format of a model whose template renders results but no calls, as the first ones of LFM2 and DeepSeek do."""
-    for name in ("lfm2", "deepseek_v3"):
+    for name in ("lfm2", "deepseek_v3"):  # a format that is named here must have `special_tokens`
         if all(tag in added_tokens for tag in FORMATS[name].special_tokens):
             return name
     return None

@@ -27,9 +27,10 @@ _RENDERER_OPTIONS = ("self", "conversations", "messages")
 
 
 class SampledReply(Message):
-    """A reply whose content holds its calls as written. A malformed call has no name and arguments to render."""
+    """A reply whose calls stay in `content` as the model wrote them, since a malformed one could not be rebuilt."""
 
     calls_in_content: list[ToolCall]
+    """Those calls, parsed."""
 
 
 class _CallRendering(Enum):

@@ -46,7 +46,10 @@ class TokenTree:
             node = child
 
     def insert(self, path: list[int], tokens: Sequence[int], max_new_nodes: int | None = None) -> Chain:
-        """Extend `path` to the end of `tokens`, or until `max_new_nodes` have been made."""
+        """Extend `path` to the end of `tokens`, or until `max_new_nodes` have been made.
+
+        `path` holds the nodes of a prefix of `tokens`. An empty one starts from the root.
+        """
         self.follow(path, tokens)
         start = len(path)
         end = None if max_new_nodes is None else start + max_new_nodes
@@ -65,8 +68,8 @@ class TokenTree:
         self._children = {edge: node for edge, node in self._children.items() if node in live}
 
 
-def pack(units: Sequence[Unit], budget: int, slack: float = 1) -> Iterator[tuple[list[int], int]]:
-    """Pack units into trees of at most `budget` nodes. Yields the indexes of each tree's units, and its size.
+def split_into_trees(units: Sequence[Unit], budget: int, slack: float = 1) -> Iterator[tuple[list[int], int]]:
+    """Split units into trees of at most `budget` nodes. Yields the indexes of each tree's units, and its size.
 
     Sorting puts a unit beside those with which it shares the longest prefix, so a cut between two trees repeats only
     the prefix common to its two sides. A unit still joins a tree that would exceed the budget if the result is at most

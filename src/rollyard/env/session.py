@@ -335,12 +335,12 @@ class LocalSession:
     def _is_policys_fault(self, error: BaseException | None) -> bool:
         """Whether to blame the policy for a failure of the world, a constraint or a reward.
 
-        If one of the policy's calls timed out, the world may be unusable. If the failures that follow dropped the
+        If a tool call or `world.step` timed out, the world may be unusable. If the failures that follow dropped the
         episode, the policy could escape any score that way. So they make it a `constraint_failure`.
 
         `error` is None if the function timed out, or returned something unusable.
         """
-        if self._episode.world is None or not self._executor.has_interrupted_world:
+        if self._episode.world is None or not self._executor.world_call_timed_out:
             return False
         raised = raised_by(error) if error else None
         return raised is None or not (isinstance(raised, RollyardError) or is_failure_to_connect(raised))
@@ -373,7 +373,7 @@ class LocalSession:
         if step is None:
             if self._seconds_left > self._timeout:
                 raise timed_out("world.step", self._timeout)
-            self._executor.has_interrupted_world = True
+            self._executor.world_call_timed_out = True
             self._seconds_left = 0
             return [], []
         self._seconds_left -= deadline.elapsed()

@@ -49,8 +49,8 @@ def plan(envs: Sequence[EnvArgument], config: Path | None, overrides: Mapping[st
     if not ids:
         ids = _default_env_ids(cwd, config, overrides, server)
 
-    version = _version_deployed_from(cwd, ids, server)
-    if version:
+    deployed_version = _version_deployed_from(cwd, ids, server)
+    if deployed_version:
         ids = [str(cwd)]  # the version takes the folder's place again at the end
 
     env_config = None if config else _train_toml_of(ids)
@@ -66,7 +66,8 @@ def plan(envs: Sequence[EnvArgument], config: Path | None, overrides: Mapping[st
             env = envs[index]
             if isinstance(env, Environment):
                 env_objects[len(refs)] = env
-        listed = [ref for ref in settings.env if _matches(ref.id, id) or (version and _matches(ref.id, version))]
+        names = [id, deployed_version] if deployed_version else [id]
+        listed = [ref for ref in settings.env if any(_matches(ref.id, name) for name in names)]
         if listed:
             refs += [ref.model_copy(update={"id": id}) for ref in listed]
         else:
@@ -81,8 +82,8 @@ def plan(envs: Sequence[EnvArgument], config: Path | None, overrides: Mapping[st
 
     settings = settings.model_copy(update={"env": refs})
     settings.as_toml()  # raises if the settings cannot be stored, which is better found before the model loads
-    if version:
-        settings = with_deployed_version(settings, cwd, version)
+    if deployed_version:
+        settings = with_deployed_version(settings, cwd, deployed_version)
     from_overrides = load_settings(None, overrides) if env_config else None
     return Job(settings, env_objects, functions, from_overrides)
 

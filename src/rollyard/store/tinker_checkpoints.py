@@ -38,7 +38,7 @@ class AdapterShape:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpoint:
+class TinkerCheckpoint:
     """The record of one saved adapter."""
 
     path: str
@@ -60,7 +60,7 @@ class Checkpoint:
 
 
 def is_tinker_record(record: Mapping[str, Any]) -> bool:
-    """Whether a checkpoint's JSON record is a `Checkpoint`, and not the progress of a run."""
+    """Whether a checkpoint's JSON record is a `TinkerCheckpoint`, and not the progress of a run."""
     return "base_model" in record
 
 
@@ -92,14 +92,14 @@ class TinkerCheckpoints:
             raise InputError(f"{path!r:.200} is not of the form tinker://RUN/weights/NAME")
         return self._root / match[1]
 
-    def get(self, path: str) -> Checkpoint:
+    def get(self, path: str) -> TinkerCheckpoint:
         self._recover(self.folder(path))
         try:
             fields = files.read_json(self.folder(path) / _RECORD)
         except FileNotFoundError:
             raise NotFound(f"there is no checkpoint {path} on this server") from None
         fields.update(path=path, shape=AdapterShape(**fields["shape"]))
-        checkpoint = Checkpoint(**fields)
+        checkpoint = TinkerCheckpoint(**fields)
         if checkpoint.expires and checkpoint.expires <= files.now():
             self.delete(path)
             raise NotFound(f"the checkpoint {path} expired at {checkpoint.expires}")
@@ -110,7 +110,7 @@ class TinkerCheckpoints:
             return bool(self.get(path))
         return False
 
-    def all(self) -> list[Checkpoint]:
+    def all(self) -> list[TinkerCheckpoint]:
         """Every checkpoint that can be read, newest first."""
         found = []
         for record in self._root.glob(f"*/*/*/{_RECORD}"):
@@ -123,7 +123,7 @@ class TinkerCheckpoints:
         return [file for file in files.entries(self.folder(path)) if file.name != _RECORD]
 
     @contextmanager
-    def staging(self, checkpoint: Checkpoint) -> Iterator[Path]:
+    def staging(self, checkpoint: TinkerCheckpoint) -> Iterator[Path]:
         """Yield a folder to fill. If the block succeeds, it becomes the checkpoint, in place of any of that name."""
         folder = self.folder(checkpoint.path)
         partial = _hidden_name(folder)

@@ -52,7 +52,10 @@ class Objective:
     clip: tuple[float, float] = (0, 0)
     """How far below and above 1 the clipping losses let an importance ratio go."""
     max_ratio: float | None = None
-    """Importance ratios are capped at this. A token whose ratio is capped keeps its gradient."""
+    """The cap on importance ratios in `importance_sampling`, `ppo`, `gspo` and the KL term. It removes no gradient.
+
+    `ppo` and `gspo` raise it if it lies inside their clip range. `cispo` and a user's loss bound their own ratios.
+    """
     kl_weight: float = 0
     temperature: float = 1
 

@@ -9,7 +9,7 @@ from rollyard.engine.learning.interface import TokenSequence, TrainingExample
 from rollyard.engine.learning.packed_batch import input_tokens, padded_rows
 from rollyard.engine.learning.process_group import ProcessGroup
 from rollyard.engine.model.language_model import LanguageModel
-from rollyard.engine.tree import pack, partition
+from rollyard.engine.tree import partition, split_into_trees
 
 _CHECKPOINTING_TOKEN_FACTOR = 5
 """Gradient checkpointing fits this many times the tokens in the same memory."""
@@ -87,7 +87,7 @@ def plan_micro_batches(
     def plan(max_size: int, slack: float) -> _Plan:
         trees = [
             _Tree([entry for index in indexes for entry in units[index]], size)
-            for indexes, size in pack(tokens, max_size, slack)
+            for indexes, size in split_into_trees(tokens, max_size, slack)
         ]
         cost = sum(tree.size * (_CHECKPOINTING_TIME_FACTOR if tree.size > budget else 1) for tree in trees)
         cost += len(trees) * budget * _PASS_COST

@@ -62,8 +62,9 @@ class PackedBatch:
             self._is_trained += (number >= sequence.num_untrained for number in range(len(predictions)))
 
     def _pack_as_tree(self, inputs: list[list[int]], prefix_length: int) -> dict[int, Sequence[int]]:
-        """Lay the inputs out as a tree. Returns, for each input, its nodes. The prefix has the first ones."""
+        """Lay the inputs out as a tree. Returns, for each input, its nodes."""
         tree = TokenTree()
+        # The shared prefix is computed elsewhere. Inserted first, it takes the lowest node numbers, and is in no chain.
         tree.insert([], inputs[0][:prefix_length] if inputs else [])
         paths = {}
         for index in sorted(range(len(inputs)), key=lambda index: inputs[index]):

@@ -45,7 +45,7 @@ def pack(source: Path, max_bytes: int, *, follow_outer_links: bool = False) -> l
 
 def paths_in(parts: Iterable[Part]) -> dict[str, int]:
     """The mode of each path in a packed folder."""
-    entries = (files.Entry(*entry) for part in parts for entry in part["entries"])
+    entries = (files.FileEntry(*entry) for part in parts for entry in part["entries"])
     return {entry.path: entry.mode for entry in entries}
 
 

@@ -54,7 +54,7 @@ class ToolExecutor:
         self._context = context
         self._max_calls = max_calls or math.inf
         self._call_counts: Counter[str] = Counter()
-        self.has_interrupted_world = False
+        self.world_call_timed_out = False
         """Whether a call that could reach the world has timed out, and so may have left it half changed."""
 
     async def run(self, calls: Sequence[FunctionCall], seconds: float) -> tuple[list[ToolResult], float]:
@@ -126,7 +126,7 @@ class ToolExecutor:
         except Exception as error:
             return _error_result(name, arguments, self._explain(function, error), deadline.elapsed())
         if function.reaches_world:
-            self.has_interrupted_world = True
+            self.world_call_timed_out = True
         result = _error_result(name, arguments, f"{name} did not return in {timeout:.3g} s", timeout)
         return replace(result, timed_out=True)
 

@@ -15,7 +15,7 @@ from starlette.responses import FileResponse
 from tinker import types
 
 from rollyard.errors import Forbidden, NotFound
-from rollyard.store.tinker_checkpoints import Checkpoint, TinkerCheckpoints, expiry_after
+from rollyard.store.tinker_checkpoints import TinkerCheckpoint, TinkerCheckpoints, expiry_after
 
 _LINK_LIFETIME = timedelta(hours=1)
 _Count = Annotated[int, Query(ge=0)]
@@ -30,7 +30,7 @@ def catalog_routes(checkpoints: TinkerCheckpoints) -> tuple[APIRouter, APIRouter
     def sign(path: str, name: str, expires: int) -> str:
         return hmac.new(signing_key, repr((path, name, expires)).encode(), "sha256").hexdigest()
 
-    def describe(checkpoint: Checkpoint) -> types.Checkpoint:
+    def describe(checkpoint: TinkerCheckpoint) -> types.Checkpoint:
         parsed = types.ParsedCheckpointTinkerPath.from_tinker_path(checkpoint.path)
         return types.Checkpoint(
             checkpoint_id=parsed.checkpoint_id,
@@ -43,7 +43,7 @@ def catalog_routes(checkpoints: TinkerCheckpoints) -> tuple[APIRouter, APIRouter
             base_model=checkpoint.base_model,
         )
 
-    def describe_run(saved: Sequence[Checkpoint]) -> types.TrainingRun:
+    def describe_run(saved: Sequence[TinkerCheckpoint]) -> types.TrainingRun:
         """A run, from its checkpoints, newest first."""
         newest = {checkpoint.kind: checkpoint for checkpoint in reversed(saved)}
         return types.TrainingRun(
@@ -58,8 +58,8 @@ def catalog_routes(checkpoints: TinkerCheckpoints) -> tuple[APIRouter, APIRouter
             user_metadata=saved[0].run_metadata,
         )
 
-    def by_run() -> dict[str, list[Checkpoint]]:
-        runs: dict[str, list[Checkpoint]] = {}
+    def by_run() -> dict[str, list[TinkerCheckpoint]]:
+        runs: dict[str, list[TinkerCheckpoint]] = {}
         for checkpoint in checkpoints.all():
             runs.setdefault(checkpoint.run, []).append(checkpoint)
         return runs

@@ -11,7 +11,7 @@ import pyrage
 from rollyard.errors import InputError
 from rollyard.protocols.tinker.training import TrainingClient
 from rollyard.store import files
-from rollyard.store.tinker_checkpoints import Checkpoint, Kind, TinkerCheckpoints, expiry_after, path_of
+from rollyard.store.tinker_checkpoints import Kind, TinkerCheckpoint, TinkerCheckpoints, expiry_after, path_of
 
 
 async def save_checkpoint(
@@ -32,7 +32,7 @@ async def save_checkpoint(
         remedy = "pass overwrite=True" if kind == "weights" else "delete it first"
         raise InputError(f"{path} exists already: choose another name, or {remedy}")
     keys = [_read_recipient(recipient) for recipient in recipients]
-    checkpoint = Checkpoint(
+    checkpoint = TinkerCheckpoint(
         path=path,
         base_model=base_model,
         shape=client.shape,

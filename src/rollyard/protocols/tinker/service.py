@@ -27,7 +27,7 @@ from rollyard.protocols.tinker.saving import save_checkpoint
 from rollyard.protocols.tinker.served_model import ServedModel
 from rollyard.protocols.tinker.sessions import ClientSession, SamplingClient
 from rollyard.protocols.tinker.training import TrainingClient, Work, read_adam_parameters
-from rollyard.store.tinker_checkpoints import AdapterShape, Checkpoint, Kind, TinkerCheckpoints
+from rollyard.store.tinker_checkpoints import AdapterShape, Kind, TinkerCheckpoint, TinkerCheckpoints
 from rollyard.store.verification import OPTIMIZER
 
 log = logging.getLogger(__name__)
@@ -223,7 +223,7 @@ class Service:
             self.checkpoints, client, self.base.name, kind, request.path, ttl_seconds=request.ttl_seconds, **options
         )
 
-    def _loadable(self, path: str) -> tuple[Checkpoint, Path]:
+    def _loadable(self, path: str) -> tuple[TinkerCheckpoint, Path]:
         """A checkpoint and its folder. Raises unless this server's model can take it."""
         checkpoint = self.checkpoints.get(path)
         if checkpoint.base_model != self.base.name:

@@ -12,7 +12,7 @@ from rollyard.rl.training.updates import Minibatch
 from rollyard.rl.turn_advantages import with_turn_advantages
 
 MAX_RATIO = 2.0
-"""In off-policy training, importance ratios are capped at this, so that no token can outweigh the rest."""
+"""The `max_ratio` of off-policy training, so that no token can outweigh the rest."""
 
 
 class EpisodeMinibatch(NamedTuple):

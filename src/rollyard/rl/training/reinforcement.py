@@ -223,7 +223,7 @@ class ReinforcementLearning:
             sampling_seconds=batch.sampling_ended_at - batch.started_at,
             training_seconds=time.monotonic() - batch.sampling_ended_at,
         )
-        gaps, drifts = _gaps_and_drifts(batch, updates, version)
+        gaps, drifts = _gaps_and_drifts(batch, updates, version)  # on-policy and off-policy differences
         self._warn_of_gaps(gaps)
         metrics |= {"logprob_gap": max(gaps, default=None), "drift": fmean(drifts) if drifts else None}
         # "perfect" counts the episodes with full reward. Unless "max_declared" is true, full reward is a guess.

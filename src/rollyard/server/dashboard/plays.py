@@ -22,7 +22,7 @@ _MAX_KEPT_PLAYS = 256
 _MAX_WAIT_SECONDS = 3
 
 
-class Play:
+class ManualEpisode:
     """One episode: a `Policy`, and its only `PolicySession`, whose replies come from a page."""
 
     def __init__(self, caller: Caller, env: str, task: int, seed: int, *, held_out: bool) -> None:
@@ -52,7 +52,7 @@ class Play:
     def has_ended(self) -> bool:
         return self._task.done()
 
-    def session(self, seed: int) -> "Play":
+    def session(self, seed: int) -> "ManualEpisode":
         return self
 
     async def reply(self, request: PolicyRequest, *, max_context: int, tokens_left: int | None) -> Turn:
@@ -106,19 +106,19 @@ class Plays:
     """The episodes that are being played on this server, and the latest that have ended."""
 
     def __init__(self) -> None:
-        self._by_id: dict[str, Play] = {}
+        self._by_id: dict[str, ManualEpisode] = {}
 
-    def start(self, caller: Caller, env: str, task: int, seed: int, *, held_out: bool) -> Play:
+    def start(self, caller: Caller, env: str, task: int, seed: int, *, held_out: bool) -> ManualEpisode:
         ended = [id for id, play in self._by_id.items() if play.has_ended]
         if len(self._by_id) - len(ended) >= _MAX_LIVE_PLAYS:
             raise TooMany(f"{_MAX_LIVE_PLAYS} episodes are being played by hand already: end one, or try again later")
         if len(self._by_id) >= _MAX_KEPT_PLAYS:
             del self._by_id[ended[0]]
-        play = Play(caller, env, task, seed, held_out=held_out)
+        play = ManualEpisode(caller, env, task, seed, held_out=held_out)
         self._by_id[play.id] = play
         return play
 
-    def find(self, caller: Caller, id: str) -> Play:
+    def find(self, caller: Caller, id: str) -> ManualEpisode:
         play = self._by_id.get(id)
         if not play or play.token != caller.token:
             raise NotFound("there is no such episode: one that is played by hand is not stored")

@@ -19,7 +19,7 @@ PART_BYTES = 1 << 22
 _MAX_DEPTH = 200
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """A folder, a link, a regular file, or a piece of a large file."""
 
     path: str
@@ -85,7 +85,7 @@ def pack(root: str, found: Iterable[tuple[str, os.stat_result]]) -> Iterator[dic
     for path, status in found:
         offset = 0
         for content in _pieces(_join(root, path), status.st_mode):
-            entries.append(Entry(path, status.st_mode, status.st_mtime_ns, offset, len(content)))
+            entries.append(FileEntry(path, status.st_mode, status.st_mtime_ns, offset, len(content)))
             payload += content
             offset += len(content)
             if len(payload) >= PART_BYTES:
@@ -95,7 +95,7 @@ def pack(root: str, found: Iterable[tuple[str, os.stat_result]]) -> Iterator[dic
     yield {"entries": entries, "payload": bytes(payload)}
 
 
-def unpack(root: str, entries: Iterable[Entry], payload: bytes) -> None:
+def unpack(root: str, entries: Iterable[FileEntry], payload: bytes) -> None:
     """Create the entries below `root`, in place of whatever has their names. Folders are merged, and stay writable."""
     rest = memoryview(payload)
     for entry in entries:
@@ -159,7 +159,7 @@ def _make_folder(path: str, permissions: int) -> None:
         os.chmod(path, permissions)
 
 
-def _write_piece(path: str, entry: Entry, content: memoryview) -> None:
+def _write_piece(path: str, entry: FileEntry, content: memoryview) -> None:
     if entry.offset:
         os.chmod(path, 0o600)
         descriptor = _open_regular(path, os.O_WRONLY | os.O_APPEND)

@@ -101,7 +101,7 @@ class Guest:
         is_one_file = bool(entries) and not entries[0][0]
         folder = os.path.dirname(path) if is_one_file else path
         os.makedirs(folder or ".", exist_ok=True)
-        files.unpack(path, (files.Entry(*entry) for entry in entries), payload)
+        files.unpack(path, (files.FileEntry(*entry) for entry in entries), payload)
         return {}
 
     def do_pack(self, path: str, names: list[str] | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from rollyard.store.runs import RunFolder
 from rollyard.store.verification import TO_RESUME, damage_to
 
 
-class Action(NamedTuple):
+class HeaderAction(NamedTuple):
     """What the heading offers: a button, a command to type in its place, or a text that says why there is neither."""
 
     kind: Literal["stop", "resume", "extend", "command", "text"]
@@ -27,28 +27,28 @@ async def run_view(request: PageRequest, template: str, run: Run, **values: Any)
 
 
 @threaded
-def _action(caller: Caller, run: Run) -> Action | None:
+def _action(caller: Caller, run: Run) -> HeaderAction | None:
     folder = RunFolder(run.id)
     if run.state in LIVE_STATES:
-        return None if folder.stop_request.exists() else Action("stop")
+        return None if folder.stop_request.exists() else HeaderAction("stop")
     if run.method == "eval":
         hint = f"To go on, repeat its command with --resume {run.id}"
-        return Action("text", hint) if run.state != "completed" else None
+        return HeaderAction("text", hint) if run.state != "completed" else None
 
     is_at_end = run.state == "completed" and run.step >= run.max_steps
     try:
         settings = folder.settings()
         admission.check_resumable(Caller(projects=caller.projects), settings)
     except RollyardError as error:
-        return None if is_at_end else Action("text", f"It cannot be resumed: {error}")
+        return None if is_at_end else HeaderAction("text", f"It cannot be resumed: {error}")
     last_step = max(folder.expected_checkpoints(), default=0)
     if last_step and damage_to(TO_RESUME, folder.checkpoint_damage(last_step)):
-        return Action("text", f"Its last checkpoint is damaged: `rollyard runs resume {run.id}` offers another")
+        return HeaderAction("text", f"Its last checkpoint is damaged: `rollyard runs resume {run.id}` offers another")
     with suppress(RollyardError):  # the server has fewer rights than the owner of its machine
         admission.check_resumable(caller, settings)
-        return Action("extend" if is_at_end else "resume")
+        return HeaderAction("extend" if is_at_end else "resume")
     more_steps = " --max-steps N" if is_at_end else ""
-    return Action("command", f"rollyard runs resume {run.id}{more_steps}")
+    return HeaderAction("command", f"rollyard runs resume {run.id}{more_steps}")
 
 
 @threaded
