@@ -58,10 +58,10 @@ class CallFormat:
     opening_of_each_call: str = ""
     """The tag that starts each call, if a template may leave out `tags.opening`, as DeepSeek-R1's does."""
     accepts_calls_as_text: bool = False
-    """Leave this False in a new format.
+    """Whether a sampled reply goes to the template as plain content, with no placeholder calls.
 
-    It keeps the three `V1_FORMATS` as stored runs were trained with them: a sampled reply goes to the template as
-    plain content, with no placeholder calls. They are detected by parsing a whole reply, since one has no tags.
+    Leave it False in a new format. It is True for the three `V1_FORMATS`, as stored runs were trained that way. Those
+    are also detected by parsing a whole reply, since one of them has no tags.
     """
     is_bare_json: bool = False
     """Whether a call has no tags, so that a reply that starts with a brace may turn out to be one."""

@@ -132,11 +132,9 @@ def _detect_by_finding_call(with_call: str) -> str | None:
     if position < 0:
         return None
     for name, call_format in FORMATS.items():
-        span = (
-            None
-            if call_format.accepts_calls_as_text
-            else call_format.find_rendered_calls(with_call, position, position)
-        )
+        if call_format.accepts_calls_as_text:
+            continue
+        span = call_format.find_rendered_calls(with_call, position, position)
         if span and _reads_probe_call(name, with_call[slice(*span)]):
             return name
     return None

@@ -142,9 +142,9 @@ class Channels:
         self, text: str, calls: CallTags, *, starts_in_reasoning: bool = False, is_unfinished: bool = False
     ) -> tuple[str | None, str]:
         """Split a reply into its reasoning (None if it has none) and its other messages, with their headers."""
-        segments = self.segments(
-            self.reasoning_header + text if starts_in_reasoning else text, is_unfinished=is_unfinished
-        )
+        if starts_in_reasoning:
+            text = self.reasoning_header + text
+        segments = self.segments(text, is_unfinished=is_unfinished)
         blocks = [segment.text.strip() for segment in segments if segment.kind == "reasoning"]
         others = [segment for segment in segments if segment.kind != "reasoning"]
         rest = self.join(
