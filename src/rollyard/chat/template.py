@@ -257,12 +257,8 @@ class Template:
         if key and reasoning is not None:
             message[key] = reasoning
         elif reasoning is not None:
-            message["content"] = (
-                self.syntax.reasoning.before_reasoning
-                + reasoning
-                + self.syntax.reasoning.after_reasoning
-                + message["content"]
-            )
+            syntax = self.syntax.reasoning
+            message["content"] = syntax.before_reasoning + reasoning + syntax.after_reasoning + message["content"]
         elif key and message["role"] == "assistant" and END_THINK in split_reasoning(message["content"])[1]:
             message[key] = ""  # the tag is in a call's argument, where Qwen's templates would split the content
         if self._traits.renders_empty_content and "tool_calls" in message and not message["content"]:
