@@ -82,6 +82,6 @@ def test_the_cookbook_fine_tunes_on_a_local_file(tmp_path):
 @pytest.mark.long
 def test_the_cookbook_raises_the_reward_of_its_arithmetic(tmp_path):
     with cookbook(tmp_path) as run:
-        steps = run("math_rl", env="arithmetic", group_size=8, groups_per_batch=8, learning_rate=4e-4, max_steps=60)
+        steps = run("math_rl", env="arithmetic", group_size=32, groups_per_batch=8, learning_rate=4e-4, max_steps=30)
     rewards = [step["env/all/reward/total"] for step in steps if "env/all/reward/total" in step]
     assert fmean(rewards[-5:]) > fmean(rewards[:3]) + 0.2
