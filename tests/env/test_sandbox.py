@@ -212,8 +212,9 @@ RUNAWAYS = {
     "import time; time.sleep(99)": "time limit",
     FORK_BOMB: "[stopped at the",
     HUGE_ALLOCATION: "MemoryError",
-    "import os, time; os.fork(); os.fork(); x = b'x' * (100 << 20); time.sleep(9)": "memory limit of 256.0MiB",
-    "import mmap, time; m = mmap.mmap(-1, 1 << 29); m[::4096] = bytes(1 << 17); time.sleep(9)": "memory limit",
+    # These two stay under a container's own limit, 80 MiB higher, at which the kernel could kill them before the guest.
+    "import os, time; os.fork(); os.fork(); x = b'x' * (66 << 20); time.sleep(9)": "memory limit of 256.0MiB",
+    "import mmap, time; m = mmap.mmap(-1, 272 << 20); m[::4096] = bytes(272 << 8); time.sleep(9)": "memory limit",
     ENDLESS_OUTPUT: "output limit",
     "for n in range(99): open(f'/tmp/{n}', 'wb', 0).write(bytes(1 << 20))": "No space left",
 }

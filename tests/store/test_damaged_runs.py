@@ -115,7 +115,7 @@ def remote(app, folder, home, monkeypatch):
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
             return await http.request(method, url, **request)
 
-    monkeypatch.setattr(client.backend, "_send", send)
+    monkeypatch.setattr(client.control, "_send", send)
     return client
 
 
@@ -293,7 +293,7 @@ def test_a_server_refuses_a_damaged_file_to_its_client_and_to_a_plain_download(f
     with pytest.raises(RollyardError, match=r"adapter_model.safetensors .*@1"):
         anyio.run(remote.export, "r", tmp_path / "out")
     with pytest.raises(RollyardError, match=r"adapter_model.safetensors .*@1"):
-        anyio.run(remote.backend.call, results.read_checkpoint_file, "r", "2", "adapter_model.safetensors")
+        anyio.run(remote.control.call, results.read_checkpoint_file, "r", "2", "adapter_model.safetensors")
 
 
 def test_a_file_that_is_too_large_for_the_server_to_hash_is_verified_after_its_download(
