@@ -140,6 +140,7 @@ def show_most_changed_task(run: Run, comparisons: Mapping[str, "Comparison"]) ->
             changes = [*comparison.won[:1], *comparison.lost[:1]] if comparison else []
             if changes:
                 change = max(changes, key=lambda change: abs(change.b - change.a))
+                say("\nThe task whose reward changed most, which may not be typical:")
                 # Of each group, the episode that shows the change best.
                 before = rollyard.episodes(run.id, group=change.episode_a, order=_order(change.b, change.a), limit=1)
                 after = rollyard.episodes(run.id, group=change.episode_b, order=_order(change.a, change.b), limit=1)
