@@ -106,7 +106,7 @@ class _ForkServer:
         host_end, guest_end = socket.socketpair()
         venv = dependencies.MOUNT if self._has_venv else None
         setup = guest_setup(spec, venv=venv, RLIMIT_NPROC=spec.processes + 1)  # one more for the guest itself
-        link = send_handshake(SocketLink(host_end), setup)
+        link = send_handshake(SocketLink(outgoing=host_end, incoming=host_end), setup)
         with guest_end:
             try:
                 socket.send_fds(self._control, [b"."], [guest_end.fileno()])

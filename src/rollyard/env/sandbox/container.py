@@ -206,7 +206,10 @@ def spawn_guest(
         cleanups: Closed with the link.
         container: The engine and the name of the container that the command starts, if it does.
     """
-    host_end, guest_end = socket.socketpair()
+    # Each direction has its own socket. If the host died with a reply unread, a shared one would be reset. Podman does
+    # not take a reset for the end of its input, and would leave the container running.
+    outgoing, guest_stdin = socket.socketpair()
+    incoming, guest_stdout = socket.socketpair()
 
     def clean_up() -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -218,10 +221,14 @@ def spawn_guest(
         cleanups.close()
 
     with tempfile.TemporaryFile() as stderr:
-        with guest_end:
-            descriptor = guest_end.fileno()
+        with guest_stdin, guest_stdout:
             process = subprocess.Popen(
-                command, stdin=descriptor, stdout=descriptor, stderr=stderr, start_new_session=True, env=env
+                command,
+                stdin=guest_stdin.fileno(),
+                stdout=guest_stdout.fileno(),
+                stderr=stderr,
+                start_new_session=True,
+                env=env,
             )
 
         def read_stderr() -> str:
@@ -230,6 +237,7 @@ def spawn_guest(
 
         program = guest_program(f"guest.main.serve_standard_streams({setup!a})")
         with suppress(OSError):  # `wait_until_ready` will say why
-            host_end.settimeout(images.PULL_TIMEOUT_SECONDS)
-            host_end.sendall(f"{program!a}\n".encode())
-        return wait_until_ready(SocketLink(host_end, clean_up), images.PULL_TIMEOUT_SECONDS, read_stderr)
+            outgoing.settimeout(images.PULL_TIMEOUT_SECONDS)
+            outgoing.sendall(f"{program!a}\n".encode())
+        link = SocketLink(outgoing=outgoing, incoming=incoming, clean_up=clean_up)
+        return wait_until_ready(link, images.PULL_TIMEOUT_SECONDS, read_stderr)

@@ -44,15 +44,20 @@ class Link(Protocol):
 
 
 class SocketLink:
-    """A link to a guest on this machine. On the socket, each message is preceded by its length."""
+    """A link to a guest on this machine, by one socket or by one for each direction. A message follows its length."""
 
-    def __init__(self, connection: socket.socket, clean_up: Callable[[], None] = lambda: None) -> None:
-        self._socket = connection
+    def __init__(
+        self, *, outgoing: socket.socket, incoming: socket.socket, clean_up: Callable[[], None] = lambda: None
+    ) -> None:
+        self._outgoing = outgoing
+        self._incoming = incoming
         self._clean_up = clean_up
-        connection.settimeout(_SOCKET_TIMEOUT_SECONDS)  # set once, since one thread may send while another receives
+        # These are set once, since one thread may send while another receives.
+        outgoing.settimeout(_SOCKET_TIMEOUT_SECONDS)
+        incoming.settimeout(_SOCKET_TIMEOUT_SECONDS)
 
     def send(self, message: bytes) -> None:
-        self._socket.sendall(len(message).to_bytes(_HEADER_BYTES, "big") + message)
+        self._outgoing.sendall(len(message).to_bytes(_HEADER_BYTES, "big") + message)
 
     def receive(self, timeout: float | None) -> bytes:
         self._wait_for_data(timeout)
@@ -63,13 +68,13 @@ class SocketLink:
 
     def disconnect(self) -> None:
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
+            self._outgoing.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self.disconnect()
-        with self._socket, suppress(OSError):
-            self._socket.settimeout(_CLOSE_TIMEOUT_SECONDS)
-            while self._socket.recv(1 << 16):  # until the guest has exited
+        with self._outgoing, self._incoming, suppress(OSError):
+            self._incoming.settimeout(_CLOSE_TIMEOUT_SECONDS)
+            while self._incoming.recv(1 << 16):  # until the guest has exited
                 pass
         self._clean_up()
 
@@ -77,7 +82,7 @@ class SocketLink:
         started_at = time.monotonic()
         while True:
             try:
-                self._socket.recv(1, socket.MSG_PEEK)
+                self._incoming.recv(1, socket.MSG_PEEK)
                 return
             except TimeoutError:
                 if timeout is not None and time.monotonic() - started_at >= timeout:
@@ -86,7 +91,7 @@ class SocketLink:
     def _read_exactly(self, count: int) -> bytes:
         data = bytearray()
         while len(data) < count:
-            chunk = self._socket.recv(min(count - len(data), 1 << 20))
+            chunk = self._incoming.recv(min(count - len(data), 1 << 20))
             if not chunk:
                 raise ConnectionError("the sandbox's guest process has exited")
             data += chunk
