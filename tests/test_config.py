@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from rollyard.cli.scaffold import commented_settings
-from rollyard.config import Settings, load_settings
+from rollyard.config import Settings
 from rollyard.errors import InputError
+from rollyard.jobs.settings_files import load_settings
 
 
 def load(tmp_path, text, **overrides):

@@ -4,8 +4,8 @@ import folders
 import pytest
 
 from rollyard import Client
-from rollyard.config import load_settings
 from rollyard.errors import InputError
+from rollyard.jobs.settings_files import load_settings
 
 WARNING = "learning_rate = 3 is above 1"
 

@@ -9,10 +9,11 @@ import tiny
 import torch
 from learners import assert_close, backward, cached_pair, model_pair, pop_gradient, scored_episode
 
-from rollyard.config import Settings, load_settings
+from rollyard.config import Settings
 from rollyard.engine.learning.interface import AdamParameters, Objective, TokenSequence
 from rollyard.engine.learning.learner import LocalLearner
 from rollyard.errors import RollyardError
+from rollyard.jobs.settings_files import load_settings
 from rollyard.records import TurnTokens
 
 pytestmark = pytest.mark.anyio

@@ -7,8 +7,8 @@ import pytest
 from scripted import call, play, results
 
 from rollyard import Environment, Tool
-from rollyard.config import load_settings
 from rollyard.errors import InputError
+from rollyard.jobs.settings_files import load_settings
 
 pytestmark = pytest.mark.anyio
 

@@ -10,8 +10,9 @@ from cyclopts import Parameter, validators
 
 from rollyard.cli.options import Config, Port
 from rollyard.cli.terminal import err, say
-from rollyard.config import Settings, load_settings
+from rollyard.config import Settings
 from rollyard.errors import InputError, read_secret
+from rollyard.jobs.settings_files import load_settings
 
 Positive = Annotated[int, Parameter(validator=validators.Number(gt=0))]
 

@@ -19,7 +19,7 @@ import anyio
 
 from rollyard.base.validation import validate
 from rollyard.client import deploying, exporting, following
-from rollyard.config import Settings, load_settings
+from rollyard.config import Settings
 from rollyard.control import results, runs
 from rollyard.control.names import checkpoint_name
 from rollyard.control.operation import ControlPlane, LocalControlPlane, threaded
@@ -27,6 +27,7 @@ from rollyard.env.folder import read_manifest
 from rollyard.errors import InputError, NotFound, RollyardError, TooLarge
 from rollyard.jobs import evaluation, prompting
 from rollyard.jobs.planning import Job, system_prompt, with_deployed_version
+from rollyard.jobs.settings_files import load_settings
 from rollyard.jobs.training import execute
 from rollyard.records import LIVE_STATES, Report, Run
 from rollyard.rl.callbacks import Callback

@@ -9,13 +9,14 @@ from typing import Any
 
 from rollyard.base.path_options import with_moved_paths
 from rollyard.base.textfiles import read_text
-from rollyard.config import BUILT_IN_FUNCTIONS, FROM_PYTHON, IN_MEMORY, EnvRef, Settings, load_settings
+from rollyard.config import BUILT_IN_FUNCTIONS, FROM_PYTHON, IN_MEMORY, EnvRef, Settings
 from rollyard.control.deploy_record import FILE as DEPLOY_RECORD_FILE
 from rollyard.control.deploy_record import read_record
 from rollyard.control.names import as_version
 from rollyard.env.environment import EnvArgument, Environment
 from rollyard.env.folder import MANIFEST
 from rollyard.errors import InputError
+from rollyard.jobs.settings_files import load_settings
 
 log = logging.getLogger(__name__)
 

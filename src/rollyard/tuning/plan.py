@@ -11,8 +11,9 @@ from pydantic import Field, field_validator
 
 from rollyard.base.textfiles import read_toml, reading
 from rollyard.base.validation import Seconds, StrictModel, StringList, not_blank, validate
-from rollyard.config import FailureRule, RewardRules, load_settings
+from rollyard.config import FailureRule, RewardRules
 from rollyard.errors import InputError, suggest
+from rollyard.jobs.settings_files import load_settings
 from rollyard.tuning.space import Space, read_space
 
 MAX_TRIALS = 100_000

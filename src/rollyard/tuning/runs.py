@@ -7,13 +7,13 @@ from typing import Any
 import anyio
 
 from rollyard.client import following, training
-from rollyard.config import load_settings
 from rollyard.control import runs
 from rollyard.control.operation import ControlPlane
 from rollyard.env.folder import MANIFEST
 from rollyard.errors import InputError, RollyardError
 from rollyard.jobs import planning
 from rollyard.jobs.planning import Job
+from rollyard.jobs.settings_files import load_settings
 from rollyard.records import LIVE_STATES, Missing, Report, Run
 from rollyard.rl.callbacks import Callback
 from rollyard.store.runs import PROCESS_DIED
