@@ -57,12 +57,6 @@ class CallFormat:
     """The text at which `find_rendered_calls` ends a call, such as "}". Needed with `channels`, or no closing tag."""
     opening_of_each_call: str = ""
     """The tag that starts each call, if a template may leave out `tags.opening`, as DeepSeek-R1's does."""
-    accepts_calls_as_text: bool = False
-    """Whether a sampled reply goes to the template as plain content, with no placeholder calls.
-
-    Leave it False in a new format. It is True for the three `V1_FORMATS`, as stored runs were trained that way. Those
-    are also detected by parsing a whole reply, since one of them has no tags.
-    """
     is_bare_json: bool = False
     """Whether a call has no tags, so that a reply that starts with a brace may turn out to be one."""
 
@@ -127,21 +121,18 @@ FORMATS: dict[str, CallFormat] = {
         parsers.parse_hermes,
         writers.hermes,
         f'{CALL}{{"name": "{NAME_PLACEHOLDER}", "arguments":',
-        accepts_calls_as_text=True,
     ),
     "qwen3_xml": _in_tags(
         COMMON_CALL_TAGS,
         parsers.read_qwen3_xml,
         write=writers.qwen3_xml,
         call_prefill=f"{CALL}\n<function={NAME_PLACEHOLDER}>\n",
-        accepts_calls_as_text=True,
     ),
     "llama3_json": CallFormat(
         parsers.parse_llama3_json,
         writers.llama3_json,
         f'{{"name": "{NAME_PLACEHOLDER}", "parameters":',
         special_tokens=(PYTHON_TAG,),
-        accepts_calls_as_text=True,
         is_bare_json=True,
     ),
     "glm": _in_tags(
@@ -233,7 +224,11 @@ FORMATS: dict[str, CallFormat] = {
 }
 
 V1_FORMATS = ("hermes", "qwen3_xml", "llama3_json")
-"""The formats of Rollyard 0.1."""
+"""The formats of Rollyard 0.1, which keep the handling that stored runs were trained with.
+
+A reply in one of them goes to the chat template as plain content, with no placeholder calls. They are detected by
+parsing a whole reply, since one of them has no tags.
+"""
 DETECTED_BY: dict[str, Collection[str]] = {"auto": FORMATS, "auto_v1": V1_FORMATS, "written": V1_FORMATS}
 """The formats that each of these `tool_format` settings may detect. Stored runs rely on the last two never growing.
 

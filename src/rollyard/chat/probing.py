@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from rollyard.chat.encoding import MARK
-from rollyard.chat.formats import FORMATS
+from rollyard.chat.formats import FORMATS, V1_FORMATS
 from rollyard.chat.prompted_tools import TemplateMessage
 from rollyard.chat.reasoning import END_THINK, THINK_TAGS, Channels, ReasoningSyntax
 from rollyard.chat.renderer import Renderer
@@ -116,14 +116,13 @@ def _rendered_call_format(renderer: Renderer) -> tuple[Renderer, str | None]:
 
 
 def _detect_by_parsing_reply(renderer: Renderer, with_call: str) -> str | None:
-    """Among the formats that accept calls as text, the first that can read the whole rendered reply."""
+    """The first of the `V1_FORMATS` that can read the whole rendered reply."""
     # The text around the mark is the template's framing of a reply. Without that, the call is what is left.
     with_text = renderer.attempt(_USER, {"role": "assistant", "content": MARK}, tools=_TOOLS)
     head, _, tail = with_text.partition(MARK)
     call_start = len(head) if with_call.startswith(head) else with_call.rfind(_USER["content"])
     call_text = with_call[call_start:].removesuffix(tail)
-    names = [name for name, call_format in FORMATS.items() if call_format.accepts_calls_as_text]
-    return next((name for name in names if _reads_probe_call(name, call_text)), None)
+    return next((name for name in V1_FORMATS if _reads_probe_call(name, call_text)), None)
 
 
 def _detect_by_finding_call(with_call: str) -> str | None:
@@ -132,7 +131,7 @@ def _detect_by_finding_call(with_call: str) -> str | None:
     if position < 0:
         return None
     for name, call_format in FORMATS.items():
-        if call_format.accepts_calls_as_text:
+        if name in V1_FORMATS:
             continue
         span = call_format.find_rendered_calls(with_call, position, position)
         if span and _reads_probe_call(name, with_call[slice(*span)]):

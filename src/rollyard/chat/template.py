@@ -10,7 +10,7 @@ from typing import Any
 
 from rollyard.chat.call_tags import CALL
 from rollyard.chat.encoding import MARK, SLOT, Encoder
-from rollyard.chat.formats import DETECTED_BY, FORMATS, NAME_PLACEHOLDER
+from rollyard.chat.formats import DETECTED_BY, FORMATS, NAME_PLACEHOLDER, V1_FORMATS
 from rollyard.chat.probing import probe
 from rollyard.chat.prompted_tools import TemplateMessage, with_prompted_results, with_prompted_schemas
 from rollyard.chat.reasoning import END_THINK, Channels, split_reasoning
@@ -126,7 +126,7 @@ class Template:
         traits = self._traits
         if self._tool_format == "written" or chosen_format is None:
             return _CallRendering.PROMPTED
-        if FORMATS[chosen_format].accepts_calls_as_text or chosen_format != traits.format_name:
+        if chosen_format in V1_FORMATS or chosen_format != traits.format_name:
             renders_tools = traits.renders_schemas and traits.renders_results_after_text
             return _CallRendering.AS_GIVEN if renders_tools else _CallRendering.PROMPTED
         if traits.renders_calls:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollyard.config import Settings
 from rollyard.engine.learning.interface import Learner
-from rollyard.env.environment import WORLD_REWARD
+from rollyard.env.main_rewards import main_function_values
 from rollyard.errors import RollyardError
 from rollyard.records import EpisodeRecord, Finding, Group, TaskSet
 from rollyard.rl.advantages import AdvantageFunction, centered
@@ -191,21 +191,10 @@ def _check_signal(groups: Sequence[Group], measured: DryRunMeasurements) -> Iter
 
 
 def _unearned_main_reward(episodes: Sequence[EpisodeRecord]) -> str | None:
-    """The name of a reward that has the highest weight and is 0 in every episode, if there is one.
-
-    The reward from a world's steps is left out, since many worlds give none.
-    """
-    rewards = [
-        (name, reward) for episode in episodes for name, reward in episode.reward_values.items() if name != WORLD_REWARD
-    ]
-    max_weight = max((reward.weight for _, reward in rewards), default=0)
-    if max_weight <= 0:
-        return None
+    """The name of a main reward function that is 0 in every episode, if there is one."""
+    rewards = [item for episode in episodes for item in main_function_values(episode).items()]
     earned = {name for name, reward in rewards if reward.value != 0}
-    for name, reward in rewards:
-        if reward.weight == max_weight and name not in earned:
-            return name
-    return None
+    return next((name for name, _ in rewards if name not in earned), None)
 
 
 def _check_calls(episodes: Sequence[EpisodeRecord], measured: DryRunMeasurements) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from rollyard.env.group_rewards import compute_group_rewards
 from rollyard.env.outcomes import final_reward, rule_for
 from rollyard.env.rewards import Reward, compute_reward, failure_value, numbers_of
 from rollyard.env.session import token_count
-from rollyard.env.task_rows import NOT_STORED, TaskFinder, row_of
+from rollyard.env.task_fields import NOT_STORED, TaskFinder, fields_of
 from rollyard.env.tasks import Task
 from rollyard.errors import InputError, RollyardError, Unavailable, message_of
 from rollyard.records import EpisodeRecord, EpisodeSnapshot, Group, Message, Outcome, RewardValue
@@ -86,7 +86,7 @@ class Rescorer:
         if lost := [name for name, value in changed.items() if value == NOT_STORED]:
             raise InputError(f'the environment set the task\'s "{lost[0]}" to something that could not be stored')
         view = _TranscriptEpisode(copy.deepcopy(Task(task | changed)), episode.seed, snapshot, has_world=has_world)
-        episode = replace(episode, task_fields=row_of(task))
+        episode = replace(episode, task_fields=fields_of(task))
         reward_values = {}
         needs = {}
         for reward in self.environment.rewards:

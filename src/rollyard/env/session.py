@@ -32,7 +32,7 @@ from rollyard.env.rewards import Reward, compute_reward, failure_value, numbers_
 from rollyard.env.sandbox.routing import BROKER
 from rollyard.env.sandbox.sandbox import Sandbox
 from rollyard.env.steps import read_constraint, read_reset, read_step
-from rollyard.env.task_rows import row_of
+from rollyard.env.task_fields import fields_of
 from rollyard.env.tasks import Task, Tasks, prompt_messages
 from rollyard.env.tools.executor import ToolExecutor
 from rollyard.env.tools.interface import ToolContext
@@ -126,7 +126,7 @@ class LocalSession:
         self._calls: list[Call] = []
         self._world_takes_replies = False
         self._user: UserSession | None = None
-        self._row: dict[str, Any] = {}
+        self._task_fields: dict[str, Any] = {}
         self._broken_constraint: str | None = None
         self._has_prefill = False
         """Whether the episode's last message is the start of the next reply."""
@@ -134,7 +134,7 @@ class LocalSession:
     async def reset(self, task: int, seed: int, system_prompt: str | None = None) -> InitialObservation:
         episode = self._episode
         episode.task = await self._task_set.task(task, seed)
-        self._row = row_of(episode.task)  # before the author's code can change it
+        self._task_fields = fields_of(episode.task)  # before the author's code can change it
         episode.rng = Random(seed)
         system, prompt = self._system_and_prompt(system_prompt)
         episode.messages = copy.deepcopy([*system, *prompt])
@@ -168,7 +168,7 @@ class LocalSession:
             len(preamble),
             done=first_step.done,
             simulated_user_from=simulated_user_from,
-            task_fields=self._row,
+            task_fields=self._task_fields,
         )
 
     def record_usage(self, reply: Message, usage: Usage | None) -> None:
@@ -208,8 +208,9 @@ class LocalSession:
         await self._task_set.toolbox.end(self._tool_context)
         snapshot = self._snapshot() if self._env.group_rewards else None  # before a reward can change the episode
         reply = self._episode.reply
-        row = row_of(self._episode.task)
-        changed_fields = {name: row[name] for name in row if name not in self._row or row[name] != self._row[name]}
+        before = self._task_fields
+        after = fields_of(self._episode.task)
+        changed_fields = {name: value for name, value in after.items() if name not in before or value != before[name]}
         reward_values = {}
         errors = {}
         for reward in self._env.rewards:

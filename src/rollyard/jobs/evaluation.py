@@ -11,7 +11,7 @@ from rollyard.config import Settings
 from rollyard.control.names import as_version
 from rollyard.control.operation import ControlPlane
 from rollyard.env.session import LocalTaskSet
-from rollyard.env.task_rows import row_of
+from rollyard.env.task_fields import fields_of
 from rollyard.errors import InputError, read_secret
 from rollyard.jobs import assembly
 from rollyard.jobs.evaluation_recording import Recording
@@ -100,10 +100,10 @@ async def play(job: Job, control: ControlPlane, policy: Policy, task: int, *, he
 
 async def _is_same_task(tasks: TaskSet, group: Group) -> bool:
     """Whether a stored group's task is still at its index. Only a list of tasks in this process can have changed."""
-    rows = [episode.task_fields for episode in group if episode.task_fields is not None]
-    if not (isinstance(tasks, LocalTaskSet) and tasks.size and rows):
+    stored = [episode.task_fields for episode in group if episode.task_fields is not None]
+    if not (isinstance(tasks, LocalTaskSet) and tasks.size and stored):
         return True
-    return row_of(await tasks.task(group[0].task, group[0].seed)) == rows[0]
+    return fields_of(await tasks.task(group[0].task, group[0].seed)) == stored[0]
 
 
 def _api_policy(settings: Settings, base_url: str, api_key_env: str | None, stack: AsyncExitStack) -> Policy:

@@ -16,7 +16,7 @@ from rollyard.control.operation import ControlPlane
 from rollyard.env.environment import Environment
 from rollyard.env.folder import read_manifest
 from rollyard.env.rescoring import Rescorer
-from rollyard.env.task_rows import TaskFinder
+from rollyard.env.task_fields import TaskFinder
 from rollyard.errors import InputError, NotFound, suggest
 from rollyard.jobs.evaluation_recording import Recording, stored_groups
 from rollyard.jobs.planning import Job

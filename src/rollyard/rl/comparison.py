@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollyard.env.task_rows import NOT_STORED
+from rollyard.env.task_fields import NOT_STORED
 from rollyard.env.tasks import Task
 from rollyard.errors import InputError, suggest
 from rollyard.rl.task_results import TaskResult, digest

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from rollyard.env.main_rewards import has_full_reward
-from rollyard.env.task_rows import NOT_STORED
+from rollyard.env.task_fields import NOT_STORED
 from rollyard.env.tasks import Task
 from rollyard.records import Group
 from rollyard.rl.estimates import values_by_reward

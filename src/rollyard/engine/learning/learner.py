@@ -112,9 +112,9 @@ class LocalLearner:
             with self._model.adapter.disable_adapter() if without_adapter else nullcontext():
                 totals.add_logprobs(entries, self._pack(entries, prefix).logprobs(self._model, temperature, prefix))
 
-        for prefixed in await self._model.worker.run(partial(self._plan, examples, keep_examples_whole=False)):
-            prefix = SharedPrefix(prefixed.prefix)
-            for entries in prefixed.micro_batches:
+        for part in await self._model.worker.run(partial(self._plan, examples, keep_examples_whole=False)):
+            prefix = SharedPrefix(part.prefix)
+            for entries in part.micro_batches:
                 await self._run_pass(partial(forward, entries, prefix))
         all_totals = await self._model.worker.run(partial(self._process_group.gather, totals))
         return _by_example(examples, all_totals)
@@ -139,17 +139,8 @@ class LocalLearner:
                 loss_before_linearizing, examples = await worker.run(linearize)
                 objective = replace(objective, loss="cross_entropy")
             plan = await worker.run(partial(self._plan, examples, keep_examples_whole=needs_whole_examples(objective)))
-            for prefixed in plan:
-                prefix = SharedPrefix(prefixed.prefix)
-                reference_prefix = SharedPrefix(prefixed.prefix)
-                for entries in prefixed.micro_batches:
-                    await self._run_pass(
-                        partial(
-                            self._forward_backward_micro_batch, objective, totals, entries, prefix, reference_prefix
-                        )
-                    )
-                await self._run_pass(prefix.backward)
-                totals.computed_tokens += len(prefixed.prefix)
+            for part in plan:
+                await self._forward_backward_part(part, objective, totals)
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await worker.run(self._optimizer.zero_grad)
@@ -203,7 +194,7 @@ class LocalLearner:
             examples, self._model, process_group, self._micro_batch_tokens, keep_examples_whole=keep_examples_whole
         )
         if process_group.is_sharded:
-            passes = sum(len(prefixed.micro_batches) for prefixed in planned)
+            passes = sum(len(part.micro_batches) for part in planned)
             planned.append(
                 PrefixedMicroBatches((), [_DUMMY_MICRO_BATCH] * (max(process_group.gather(passes)) - passes))
             )
@@ -215,6 +206,18 @@ class LocalLearner:
         await self._model.worker.run(compute)
         if self._yield_to_sampler:
             await self._yield_to_sampler((time.monotonic() - started) * _SAMPLER_TIME_FRACTION)
+
+    async def _forward_backward_part(
+        self, part: PrefixedMicroBatches, objective: Objective, totals: _RankTotals
+    ) -> None:
+        """Run the micro-batches that share a prefix, and then the prefix's own backward pass."""
+        prefix = SharedPrefix(part.prefix)
+        reference_prefix = SharedPrefix(part.prefix)
+        for entries in part.micro_batches:
+            compute = partial(self._forward_backward_micro_batch, objective, totals, entries, prefix, reference_prefix)
+            await self._run_pass(compute)
+        await self._run_pass(prefix.backward)
+        totals.computed_tokens += len(part.prefix)
 
     def _forward_backward_micro_batch(
         self,

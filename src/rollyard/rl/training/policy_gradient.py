@@ -59,7 +59,7 @@ def minibatches(
 
 
 def _has_gradient_at_zero_advantage(settings: Settings, custom_loss: LossFunction | None) -> bool:
-    """Whether the objective may have a term that does not depend on the advantage, as a KL penalty is."""
+    """Whether the objective may have a term that does not depend on the advantage, such as a KL penalty."""
     return bool(settings.kl_coefficient or custom_loss)
 
 
