@@ -12,6 +12,7 @@ from typing import Literal
 import anyio
 import cloudpickle
 import numpy as np
+import pydantic
 import pytest
 import tenacity
 from paths import SUPPORT
@@ -257,6 +258,23 @@ async def test_errors_from_a_tools_own_asyncio_tasks_are_classified_like_its_own
 
     assert (await play(make_env(grouped), call("grouped"))).outcome == "environment_failure"
     assert "was cancelled" in results(await play(make_env(cancelled), call("cancelled"), "Done."))[0]
+
+
+async def test_tool_gives_back_the_function_itself_as_it_did_in_the_first_release():
+    class Adder:
+        @pydantic.validate_call  # which takes no callable object
+        @tool
+        def add(self, a: int) -> int:
+            """Add one."""
+            return a + 1
+
+        def double(self, a: int) -> int:
+            """Double a number."""
+            return 2 * a
+
+    tool(Adder.double)
+    episode = await play(make_env(Adder), call("add", a=1), call("double", a=3), "Done.")
+    assert results(episode) == ["2", "6"]
 
 
 async def test_a_method_stays_a_tool_under_another_decorator_and_when_its_class_is_pickled_by_value():

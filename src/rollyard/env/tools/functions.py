@@ -18,8 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _TOOL_ATTRIBUTE = "_rollyard_tool"
 """The mark that `tool` leaves on a method, as `abc.abstractmethod` leaves its own.
 
-A registry would lose the mark when a class is pickled by value, and a wrapper object would hide the function from other
-decorators. Either would take tools from the model with no error.
+A registry would lose the mark when a class is pickled by value, and other decorators, such as pydantic's
+`validate_call`, refuse a wrapper object.
 """
 _LIFECYCLE_METHODS = ("reset", "step", "close")
 
