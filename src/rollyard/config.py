@@ -217,7 +217,7 @@ class TeacherSettings(StrictModel):
 
     @property
     def effective_weight(self) -> float:
-        """`weight` with its default filled in: 1 if there is a teacher, and otherwise 0."""
+        """The teacher's share of each token's advantage. If `weight` is unset: 1 with a `model` or `url`, else 0."""
         return self.weight or float(bool(self.model or self.url))
 
     @property

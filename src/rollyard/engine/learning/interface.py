@@ -52,9 +52,10 @@ class Objective:
     clip: tuple[float, float] = (0, 0)
     """How far below and above 1 the clipping losses let an importance ratio go."""
     max_ratio: float | None = None
-    """The cap on importance ratios in `importance_sampling`, `ppo`, `gspo` and the KL term. It removes no gradient.
+    """The cap on importance ratios in `importance_sampling`, `ppo`, `gspo` and the KL term.
 
-    `ppo` and `gspo` raise it if it lies inside their clip range. `cispo` and a user's loss bound their own ratios.
+    A token above the cap still has a gradient, weighted by the cap: this is truncated importance sampling. `ppo` and
+    `gspo` use a higher cap if this one lies inside their clip range. `cispo` and a user's loss bound their own ratios.
     """
     kl_weight: float = 0
     temperature: float = 1
