@@ -32,6 +32,12 @@ def tool_call(id: str, function: FunctionCall) -> ToolCall:
     return {"id": id, "type": "function", "function": function}
 
 
+def describe_call(call: ToolCall) -> str:
+    """A call as a transcript shows it. One that could not be parsed has no name."""
+    function = call["function"]
+    return f"{function['name']}({function['arguments']})" if function["name"] else "(a malformed tool call)"
+
+
 def normalise_call(call: Mapping[str, Any], default_id: str) -> ToolCall:
     """Convert a call to OpenAI's shape.
 

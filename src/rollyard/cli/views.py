@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
+from rollyard.chat.tool_calls import describe_call
 from rollyard.checks.diagnosis import Diagnosis, time_spent
 from rollyard.cli.terminal import err, format_value, out, plain, print_fields, print_table, say
 from rollyard.records import InitialObservation, Message, Report, Run
@@ -93,9 +94,7 @@ def show_messages(messages: Iterable[Message]) -> None:
     grid.add_column(overflow="fold")
     for message in messages:
         parts = [plain(message.get("reasoning_content") or "", "dim italic"), plain(message.get("content") or "")]
-        for call in message.get("tool_calls", ()):
-            function = call["function"]
-            parts.append(plain(f"{function['name']}({function['arguments']})", "bold"))
+        parts += [plain(describe_call(call), "bold") for call in message.get("tool_calls", ())]
         role = plain(message["role"], _ROLE_STYLES.get(message["role"], ""))
         body = plain("\n").join(part for part in parts if part)
         grid.add_row(role, body)

@@ -147,14 +147,13 @@ def verdict(comparison: "Comparison", a: str = "A", b: str = "B") -> str:
     if comparison.interval is None or comparison.p_value is None:
         return f"Too few tasks to tell {b} from {a}: {difference}, with {tally}."
     low, high = comparison.interval
-    if low > 0:
-        claim = f"{b} is better than {a}"
-    elif high < 0:
-        claim = f"{b} is worse than {a}"
-    else:
-        claim = f"No clear difference between {b} and {a}"
     figures = f"95% interval {format_interval(comparison.interval)}, p = {comparison.p_value:.2g}"
-    return f"{claim}: {difference} ({figures}), with {tally}."
+    evidence = f"{difference} ({figures}), with {tally}"
+    if low > 0:
+        return f"{b} is better than {a}: {evidence}."
+    if high < 0:
+        return f"{b} is worse than {a}: {evidence}."
+    return f"No clear difference between {b} and {a}: {evidence}. To see a smaller one, evaluate on more tasks."
 
 
 def verdict_on_training(comparison: "Comparison") -> str:

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from rollyard.base.charts import Chart
 from rollyard.base.numbers import NumberFormat, format_number
+from rollyard.chat.tool_calls import describe_call
 from rollyard.records import Run
 from rollyard.rl.summaries import format_interval, report_rows, run_scores, subset_rows, verdict, verdict_on_training
 from rollyard.server.dashboard.curves import run_label
@@ -86,6 +87,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
 }
 GLOBALS: dict[str, Callable[..., Any]] = {
     "numbers": NumberFormat,
+    "describe_call": describe_call,
     "verdict": verdict,
     "verdict_on_training": verdict_on_training,
     "report_rows": report_rows,
