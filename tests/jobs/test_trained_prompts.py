@@ -307,6 +307,7 @@ def process_state():
         "numpy": repr(np.random.get_state()),
         "random": random.getstate(),
         "threads": torch.get_num_threads(),
+        "cuDNN attention": torch.backends.cuda.cudnn_sdp_enabled(),
         "dtype": torch.get_default_dtype(),
         "warnings": list(warnings.filters),
         "logging": logging.getLogger("rollyard").level,

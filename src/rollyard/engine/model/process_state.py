@@ -21,10 +21,14 @@ class _ProcessState:
 
     @contextmanager
     def restored_on_exit(self) -> Iterator[None]:
-        """Hide progress bars during a job. Then restore them, the allocator, and torch's generator and threads."""
+        """Turn off progress bars and cuDNN's attention for a job.
+
+        Afterwards, restore those, the allocator, and torch's generator and threads.
+        """
         with self._lock:
             if not self._jobs:
                 self._undo.enter_context(_without_progress_bars())
+                self._undo.enter_context(_without_cudnn_attention())
                 self._undo.callback(torch.set_rng_state, torch.get_rng_state())
                 self._undo.callback(torch.set_num_threads, torch.get_num_threads())
                 self._undo.callback(release_freed_memory)
@@ -53,6 +57,17 @@ def _without_progress_bars() -> Iterator[None]:
         transformers.utils.logging.set_tqdm_hook(previous_hook)
         if hub_had_bars:
             enable_progress_bars()
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """Keep torch from choosing cuDNN for attention. It builds a plan for each new shape, and most tiles have one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 restored_on_exit = _ProcessState().restored_on_exit
