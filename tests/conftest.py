@@ -30,6 +30,12 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests of the engine put their models, such as cuda")
 
 
+def pytest_configure(config):
+    """Hide any GPU unless `--device` asks for it. A run would take it by default, and compute in bfloat16."""
+    if config.getoption("device") == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that no worker is left running one alone at the end."""
     items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
