@@ -239,6 +239,17 @@ def test_signal_from_a_minor_reward_does_not_hide_a_main_reward_that_is_never_ea
     assert any('"correct" is never earned' in finding["message"] for finding in report["findings"])
 
 
+def test_a_minor_reward_is_not_called_unearned_because_one_episode_broke_a_constraint(check_with_model):
+    code = """
+def is_even(episode): return sum(episode.reply.encode()) % 2 == 0
+def manner(episodes): return list(range(len(episodes)))
+options.update(rewards=[Reward(lambda e: 0, name="minor", weight=0.1)], constraints=[is_even], group_rewards=[manner])
+"""
+    report = check_with_model(code=code)
+    assert report["measurements"]["groups_with_signal"] == 1
+    assert not any("is never earned" in finding["message"] for finding in report["findings"])
+
+
 @pytest.mark.parametrize(("body", "expected"), [("[0] * len(rewards)", "warning signal"), ("1 / 0", "error advantage")])
 def test_the_dry_run_uses_the_advantage_function(check_with_model, tmp_path, body, expected):
     (tmp_path / "own.py").write_text(f"def advantage(rewards): return {body}")

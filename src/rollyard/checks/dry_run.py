@@ -194,7 +194,9 @@ def _unearned_main_reward(episodes: Sequence[EpisodeRecord]) -> str | None:
     """The name of a main reward function that is 0 in every episode, if there is one."""
     rewards = [item for episode in episodes for item in main_function_values(episode).items()]
     earned = {name for name, reward in rewards if reward.value != 0}
-    return next((name for name, _ in rewards if name not in earned), None)
+    # An episode with a fixed reward has no group rewards, so its own main reward may be a minor one.
+    max_weight = max((reward.weight for _, reward in rewards), default=0)
+    return next((name for name, reward in rewards if reward.weight == max_weight and name not in earned), None)
 
 
 def _check_calls(episodes: Sequence[EpisodeRecord], measured: DryRunMeasurements) -> Iterator[Finding]:
