@@ -31,7 +31,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Hide any GPU unless `--device` asks for it. A run would take it by default, and compute in bfloat16."""
+    """Hide CUDA unless `--device` asks for it. A run would take it by default, and compute in bfloat16."""
     if config.getoption("device") == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -280,20 +280,23 @@ def test_nothing_survives_the_death_of_the_host(backend, deploys, options):
 @pytest.mark.parametrize("backend", ["podman"], indirect=True)
 def test_a_container_ends_with_a_host_that_had_not_read_its_reply(backend):
     program = """
-import time
+import select, time
 from rollyard.env.sandbox import container, spec
 link = container.start("podman", spec.SandboxSpec())
 link.send(b'{"action": "names", "path": "/"}')
-time.sleep(0.5)
+select.select([link._incoming], [], [])
 print(flush=True)
 time.sleep(99)
 """
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as host:
         host.stdout.readline()
         [podman] = psutil.Process(host.pid).children()
-        [name] = [word.removeprefix("--") for word in podman.cmdline() if word.startswith("--name=")]
+        [name] = [word.removeprefix("--name=") for word in podman.cmdline() if word.startswith("--name=")]
         host.kill()
-    eventually(lambda: not subprocess.check_output(["podman", "ps", "--all", "--quiet", f"--filter={name}"]), 15)
+    try:
+        eventually(lambda: not subprocess.check_output(["podman", "ps", "--all", "--quiet", f"--filter=name={name}"]))
+    finally:
+        subprocess.run(["podman", "rm", "--force", name], capture_output=True)
 
 
 async def test_an_image_takes_the_first_back_end_that_can_run_it():

@@ -331,6 +331,13 @@ def test_the_calling_programs_state_is_left_as_it_was(trained, tiny_model, tmp_p
     assert process_state() == before
 
 
+def test_cudnn_attention_is_off_during_a_run(tiny_model):
+    environment = Environment([{"prompt": "Go."}], rewards=[lambda _: float(torch.backends.cuda.cudnn_sdp_enabled())])
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    run = train(environment, model=tiny_model, sampling=SHORT, **ONE_STEP)
+    assert Client().metrics(run.id)[0]["reward"] == 0
+
+
 def test_an_adapters_first_weights_are_those_that_peft_draws_from_the_seed(tiny_model):
     environment = Environment([{"prompt": "Go."}], rewards=[lambda episode: 0])
     run = train(environment, model=tiny_model, seed=7, sampling=SHORT, **ONE_STEP)

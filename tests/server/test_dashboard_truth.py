@@ -90,7 +90,7 @@ def test_runs_on_two_environments_have_a_named_figure_for_each(page):
     expect(page.get_by_role("row", name="on easy").get_by_role("cell")).to_have_text(["1", "0.9"])
     expect(page.get_by_role("row", name="on hard").get_by_role("cell")).to_have_text(["0", "0.8"])
     expect(page.locator(".verdict")).to_contain_text(
-        ["easy: No clear difference", re.compile("hard: .*is better than narrow")]
+        [re.compile("easy: No clear difference.*evaluate on more tasks"), re.compile("hard: .*is better than narrow")]
     )
 
     page.get_by_role("link", name="Task by task").last.click()

@@ -72,9 +72,10 @@ def test_every_saved_state_opens_and_training_goes_as_without_faults(tmp_path, t
         host.kill(SERVER_MARKER, rng)
         host.assert_no_process_is_left()
         steps = training.steps()
+        states = set((host.home / "tinker").glob("*/weights/step-*"))  # with any that the client never heard of
+        assert {host.home / "tinker" / step["path"].removeprefix("tinker://") for step in steps} <= states
         files = []
-        for step in steps:
-            folder = host.home / "tinker" / step["path"].removeprefix("tinker://")
+        for folder in states:
             assert (folder / "adapter_model.safetensors").is_file()
             files += intact_files(folder)
 
@@ -84,5 +85,5 @@ def test_every_saved_state_opens_and_training_goes_as_without_faults(tmp_path, t
     for found, expected in zip(steps, undisturbed.steps(), strict=False):
         assert found["tokens"] == expected["tokens"]
         assert found["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-5)
-    assert training.client_starts > 2 * ROUNDS
+    assert training.client_starts == 1 + len(faults)
     print(f"{len(faults)} faults, {training.client_starts - 1} resumes, {len(steps)} steps, {len(files)} files")

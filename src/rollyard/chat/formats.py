@@ -226,8 +226,8 @@ FORMATS: dict[str, CallFormat] = {
 V1_FORMATS = ("hermes", "qwen3_xml", "llama3_json")
 """The formats of Rollyard 0.1, which keep the handling that stored runs were trained with.
 
-A reply in one of them goes to the chat template as plain content, with no placeholder calls. They are detected by
-parsing a whole reply, since one of them has no tags.
+A sampled reply in one of them goes to the chat template as plain content, with no placeholder calls. They are detected
+by parsing a whole reply, since one of them has no tags.
 """
 DETECTED_BY: dict[str, Collection[str]] = {"auto": FORMATS, "auto_v1": V1_FORMATS, "written": V1_FORMATS}
 """The formats that each of these `tool_format` settings may detect. Stored runs rely on the last two never growing.

@@ -153,7 +153,7 @@ def verdict(comparison: "Comparison", a: str = "A", b: str = "B") -> str:
         return f"{b} is better than {a}: {evidence}."
     if high < 0:
         return f"{b} is worse than {a}: {evidence}."
-    return f"No clear difference between {b} and {a}: {evidence}. To see a smaller one, evaluate on more tasks."
+    return f"No clear difference between {b} and {a}: {evidence}. To detect a small one, evaluate on more tasks."
 
 
 def verdict_on_training(comparison: "Comparison") -> str:

@@ -61,7 +61,7 @@ def _without_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
-    """Keep torch from choosing cuDNN for attention. It builds a plan for each new shape, and most tiles have one."""
+    """Keep torch from choosing cuDNN for attention. It builds a plan for each shape, and tiles rarely repeat one."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:

@@ -44,7 +44,10 @@ class Link(Protocol):
 
 
 class SocketLink:
-    """A link to a guest on this machine, by one socket or by one for each direction. A message follows its length."""
+    """A link to a guest on this machine, by one socket or by one for each direction.
+
+    Each message is preceded by its length.
+    """
 
     def __init__(
         self, *, outgoing: socket.socket, incoming: socket.socket, clean_up: Callable[[], None] = lambda: None
