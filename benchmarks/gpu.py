@@ -24,6 +24,7 @@ from rollyard.base.concurrency import gather
 from rollyard.config import Settings
 from rollyard.engine.learning.interface import AdamParameters, Objective, TokenSequence
 from rollyard.engine.learning.learner import LocalLearner
+from rollyard.engine.model import process_state
 from rollyard.engine.model.language_model import LanguageModel
 from rollyard.engine.model.lora import LoraShape
 from rollyard.jobs.assembly import local_sampler
@@ -31,6 +32,7 @@ from rollyard.records import SampleRequest
 
 RANK = 8
 GROUP_SIZE = 8
+TIMED_STEPS = 2
 LEARNING_RATE = 1e-6
 BASELINE_MICRO_BATCH_TOKENS = 8192
 QWEN3_1_7B = {
@@ -54,10 +56,11 @@ class Workload(NamedTuple):
     task_tokens: int
     reply_tokens: int
 
-    def prompts(self, vocab_size, seed):
-        tokens = partial(random.Random(seed).choices, range(vocab_size))
+    def prompts(self, vocab_size, step):
+        """Each step's tasks are a token longer than the last's, since no two steps of a real run have one shape."""
+        tokens = partial(random.Random(step).choices, range(vocab_size))
         preamble = tokens(k=self.preamble_tokens)
-        tasks = [tokens(k=self.task_tokens) for _ in range(self.groups)]
+        tasks = [tokens(k=self.task_tokens + step) for _ in range(self.groups)]
         return [preamble + task for task in tasks for _ in range(GROUP_SIZE)]
 
 
@@ -137,15 +140,17 @@ async def time_step(step, workload, prompts, device):
 
 
 async def measure(make_step, workloads, device):
-    """For each workload, the second step's seconds of sampling and of training, and its peak memory as text."""
+    """For each workload, the seconds of sampling and of training in its fastest step, and the peak memory as text."""
+    gc.collect()  # frees the previous model
     hf_model = random_model(device)
     step = make_step(hf_model)
     figures = {}
     for name, workload in workloads.items():
-        await time_step(step, workload, workload.prompts(hf_model.config.vocab_size, 0), device)  # compiles kernels
+        first, *later = (workload.prompts(hf_model.config.vocab_size, number) for number in range(1 + TIMED_STEPS))
+        await time_step(step, workload, first, device)  # compiles kernels
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-        seconds = await time_step(step, workload, workload.prompts(hf_model.config.vocab_size, 1), device)
+        seconds = min([await time_step(step, workload, prompts, device) for prompts in later], key=sum)
         memory = f", {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB" if device.type == "cuda" else ""
         figures[name] = seconds, memory
     return figures
@@ -154,9 +159,9 @@ async def measure(make_step, workloads, device):
 def speed_table(device):
     """The results, in Markdown."""
     workloads = SMALL_WORKLOADS if device.type == "cpu" else WORKLOADS
-    padded = anyio.run(measure, PaddedStep, workloads, device)
-    gc.collect()
-    ours = anyio.run(measure, RollyardStep, workloads, device)
+    with process_state.restored_on_exit():  # which turns off cuDNN's attention, for the peer too
+        padded = anyio.run(measure, PaddedStep, workloads, device)
+        ours = anyio.run(measure, RollyardStep, workloads, device)
 
     def cell(seconds, memory):
         return "{:.2f} s + {:.2f} s{}".format(*seconds, memory)
