@@ -65,13 +65,15 @@ def containers_of(tasks):
 
 
 def kill_during_tests(fault, tasks, rng):
-    """Kill a container that is running its tests, or its Podman client. Returns whether there was one."""
+    """Kill a container that is running its tests, or its Podman client. Returns whether there was one.
+
+    The client is not killed earlier: while it creates a container, that leaves a process that Podman cannot find.
+    """
     for name in shuffled(containers_of(tasks), rng):
         if "sleep 0.777" not in podman("top", name, "args").stdout:
             continue
         if fault == "container":
             return podman("kill", name).returncode == 0
-        # A client that is killed while it creates a container leaves a process that even Podman cannot find.
         return kill_own_process(f"--name={name}")
     return False
 

@@ -22,11 +22,12 @@ NAME = "soak"
 ENVIRONMENT = f"""
 import asyncio, pathlib
 
-turnstile = asyncio.Lock()
+lock = asyncio.Lock()
 
 async def pace(episode):
-    async with turnstile:
-        await asyncio.sleep(0.2 * pathlib.Path(__file__).with_name("slow").exists())
+    async with lock:
+        if pathlib.Path(__file__).with_name("slow").exists():
+            await asyncio.sleep(0.2)
     return 0
 
 held_out = [dict(prompt=f"Task {{index}}.") for index in range({NUM_TASKS})]

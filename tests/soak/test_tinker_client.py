@@ -1,6 +1,6 @@
 """A soak test: a client of Tinker's SDK trains, while it or `rollyard tinker` is killed, or the disk fills.
 
-Both run where there is no network, since the SDK has a cloud.
+Both run where there is no network, since by default the SDK calls its maker's servers.
 """
 
 import json

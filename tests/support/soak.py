@@ -119,8 +119,8 @@ class FailingServer:
         eventually(is_healthy, 90)
 
 
-def shuffled(faults, rng):
-    return rng.sample(faults, len(faults))
+def shuffled(items, rng):
+    return rng.sample(items, len(items))
 
 
 def wait_for_two_more_steps(client, run_id):
